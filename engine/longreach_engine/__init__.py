@@ -1,0 +1,1 @@
+"""The Longreach engine: token ids in, token ids out."""

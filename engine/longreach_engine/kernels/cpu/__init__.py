@@ -1,0 +1,1 @@
+"""Numba kernels for CPUs: bfloat16 products, float32 sums."""

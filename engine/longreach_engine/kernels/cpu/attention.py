@@ -1,0 +1,212 @@
+"""Paged causal attention, for prompts and decoding alike. `pages.py` gives the KV layout.
+
+A *row* is one query head of one token. The rows that share a KV head are numbered token by token,
+and a *task* takes a block of them over a range of pages. Keys lie along the lanes.
+
+Pages are always attended in the same fixed *segments*, each giving an output and a log-sum-exp,
+and segments are always merged in order. So a row's result is the same to the bit whether one task
+covers its whole past or each segment goes to a different thread.
+"""
+
+import math
+
+import numpy as np
+from numba import prange
+from numpy.typing import NDArray
+
+from longreach_engine.config import PAGE_SIZE
+from longreach_engine.kernels.cpu.compiler import kernel, routine
+from longreach_engine.kernels.cpu.instructions import LANES
+from longreach_engine.kernels.cpu.memory import BFloats, Floats, Ints
+from longreach_engine.kernels.cpu.pages import MAX_HEAD_SIZE
+from longreach_engine.kernels.cpu.product import multiply
+from longreach_engine.kernels.cpu.tasks import (
+    BLOCK_ROWS,
+    FIRST_PAGE,
+    FIRST_ROW,
+    PARTIAL,
+    PARTS,
+    ROWS,
+    SEGMENT_PAGES,
+    STOP_PAGE,
+    TABLE,
+)
+from longreach_engine.kernels.cpu.vectors import (
+    Pointer,
+    Vector,
+    address,
+    any_above,
+    exp2,
+    fetch_add,
+    lane_max,
+    lane_sum,
+    load,
+    maximum,
+    scratch,
+    splat,
+    store,
+    store_bfloat16,
+)
+
+# Scores and log-sum-exps are in base 2.
+_NOTHING = -1e30  # the log-sum-exp of no keys; finite, so that differences of it are not NaN
+_HEADROOM = 2.0**32  # how large weights may grow before their row is rescaled
+_BLOCK_HEADS, _BLOCK_SCORES, _BLOCK_LANES = (BLOCK_ROWS * n for n in (MAX_HEAD_SIZE, PAGE_SIZE, LANES))
+
+
+@routine
+def _merge(out: Pointer, lse: Pointer, other: Pointer, other_scale: float, other_lse: float, size: int) -> None:
+    """Fold attention over further keys, whose output is `other * other_scale`, into (out, lse)."""
+    if other_lse <= _NOTHING:
+        return
+    if lse[0] <= _NOTHING:
+        for at in range(0, size, LANES):
+            store(out + at, load(other + at) * other_scale)
+        lse[0] = other_lse
+        return
+    lesser = np.exp2(-abs(lse[0] - other_lse))
+    share = (lesser if other_lse < lse[0] else 1.0) / (1 + lesser)
+    for at in range(0, size, LANES):
+        store(out + at, load(out + at) * (1 - share) + load(other + at) * other_scale * share)
+    lse[0] = max(lse[0], other_lse) + np.log2(1 + lesser)
+
+
+@routine
+def _weigh(scores: Pointer, reference: float, weights: Pointer) -> Vector:
+    """Store 2**(score - reference) for one row of a page, and return their sum lane by lane."""
+    total = exp2(load(scores) - reference)
+    store_bfloat16(weights, total)
+    for at in range(LANES, PAGE_SIZE, LANES):
+        weight = exp2(load(scores + at) - reference)
+        store_bfloat16(weights + at, weight)
+        total = total + weight
+    return total
+
+
+@routine
+def _raise_reference(scores: Pointer, reference: Pointer, total: Pointer, mixed: Pointer, size: int) -> None:
+    peak = load(scores)
+    for at in range(LANES, PAGE_SIZE, LANES):
+        peak = maximum(peak, load(scores + at))
+    raised = np.ceil(lane_max(peak))  # whole, so that rescaling is exact
+    fade = exp2(splat(reference[0] - raised))
+    reference[0] = raised
+    store(total, load(total) * fade)
+    for at in range(0, size, LANES):
+        store(mixed + at, load(mixed + at) * fade)
+
+
+@routine
+def _attend_segment(
+    queries: Pointer, positions: Pointer, rows: int, kv: BFloats, head: int, table: Ints,
+    first: int, stop: int, out: Pointer, lse: Pointer,
+) -> None:  # fmt: skip
+    """Attend to pages `first` up to `stop` of a sequence's table, and merge that into (out, lse)."""
+    size = kv.shape[3] // PAGE_SIZE
+    scores, weights = scratch(_BLOCK_SCORES, np.float32), scratch(_BLOCK_SCORES, np.uint16)
+    mixed, totals = scratch(_BLOCK_HEADS, np.float32), scratch(_BLOCK_LANES, np.float32)
+    references = scratch(BLOCK_ROWS, np.float32)
+    for row in range(rows):
+        references[row] = _NOTHING
+        store(totals + row * LANES, splat(0.0))
+    for at in range(0, rows * size, LANES):
+        store(mixed + at, splat(0.0))
+
+    for index in range(first, stop):
+        keys, values = address(kv[table[index], head, 0]), address(kv[table[index], head, 1])
+        next_keys = address(kv[table[min(index + 1, len(table) - 1)], head, 0])
+        start = index * PAGE_SIZE
+        shape = rows, PAGE_SIZE, size // 2
+        multiply((scores, PAGE_SIZE), (queries, size), (keys, 2 * PAGE_SIZE), shape, np.bool_(False), values)
+        if positions[0] < start + PAGE_SIZE - 1:
+            for row in range(rows):
+                for token in range(max(0, positions[row] + 1 - start), PAGE_SIZE):
+                    scores[row * PAGE_SIZE + token] = -np.inf
+
+        # A softmax needs no true maximum, only a reference that keeps the weights finite.
+        for row in range(rows):
+            own_scores, own_weights = scores + row * PAGE_SIZE, weights + row * PAGE_SIZE
+            total = totals + row * LANES
+            added = _weigh(own_scores, references[row], own_weights)
+            if any_above(added, _HEADROOM):
+                _raise_reference(own_scores, references + row, total, mixed + row * size, size)
+                added = _weigh(own_scores, references[row], own_weights)
+            store(total, load(total) + added)
+
+        shape = rows, size, min(PAGE_SIZE, positions[rows - 1] + 2 - start) // 2
+        multiply((mixed, size), (weights, PAGE_SIZE), (values, 2 * size), shape, np.bool_(True), next_keys)
+
+    for row in range(rows):
+        mass = lane_sum(load(totals + row * LANES))
+        own_lse = np.float32(references[row] + np.log2(mass))
+        _merge(out + row * size, lse + row, mixed + row * size, np.float32(1 / mass), own_lse, size)
+
+
+@routine
+def _run_task(
+    qkv: Floats, token_positions: Ints, kv: BFloats, tables: Ints, task: Ints, head: int, group: int,
+    partials: Floats, lses: Floats,
+) -> None:  # fmt: skip
+    rows, size = np.int64(task[ROWS]), partials.shape[2]
+    queries, positions = scratch(_BLOCK_HEADS, np.uint16), scratch(BLOCK_ROWS, np.int64)
+    out, lse = address(partials[head, task[PARTIAL]]), address(lses[head]) + task[PARTIAL]
+    scale = math.log2(math.e) / math.sqrt(size)
+    for row in range(rows):
+        token, member = divmod(task[FIRST_ROW] + row, group)
+        query = address(qkv[token]) + (head * group + member) * size
+        for at in range(0, size, LANES):
+            store_bfloat16(queries + (row * size + at), load(query + at) * scale)
+        positions[row], lse[row] = token_positions[token], _NOTHING
+    table = tables[task[TABLE] :]
+    for first in range(task[FIRST_PAGE], task[STOP_PAGE], SEGMENT_PAGES):
+        stop = min(first + SEGMENT_PAGES, task[STOP_PAGE])
+        _attend_segment(queries, positions, rows, kv, head, table, np.int64(first), np.int64(stop), out, lse)
+
+
+@routine
+def _gather_block(task: Ints, head: int, group: int, partials: Floats, lses: Floats, out: Floats) -> None:
+    """Merge the results of a block's tasks, which lie one after another, into its rows of `out`."""
+    size, lse = partials.shape[2], scratch(1, np.float32)
+    for row in range(task[ROWS]):
+        token, member = divmod(task[FIRST_ROW] + row, group)
+        target = address(out[token]) + (head * group + member) * size
+        lse[0] = _NOTHING
+        for part in range(task[PARTS]):
+            at = task[PARTIAL] + part * task[ROWS] + row
+            _merge(target, lse, address(partials[head, at]), np.float32(1), lses[head, at], size)
+
+
+@routine
+def _work(
+    qkv: Floats, positions: Ints, kv: BFloats, tables: Ints, tasks: Ints, partials: Floats, lses: Floats,
+    counters: NDArray[np.int64], out: Floats,
+) -> None:  # fmt: skip
+    """Take tasks until none is left. Whoever ends a block's last task gathers the block."""
+    kv_heads = kv.shape[1]
+    group = out.shape[1] // partials.shape[2] // kv_heads
+    while True:
+        job = fetch_add(address(counters), 1)
+        head, index = job // len(tasks), job % len(tasks)
+        if head >= kv_heads:
+            return
+        task = tasks[index]
+        _run_task(qkv, positions, kv, tables, task, head, group, partials, lses)
+        part = task[FIRST_PAGE] // SEGMENT_PAGES
+        if fetch_add(address(counters) + (1 + job - part), 1) == task[PARTS] - 1:
+            _gather_block(tasks[index - part], head, group, partials, lses, out)
+
+
+@kernel
+def attend(
+    qkv: Floats, positions: Ints, kv: BFloats, tables: Ints, tasks: Ints, partials: Floats, lses: Floats,
+    out: Floats, threads: int,
+) -> None:  # fmt: skip
+    """qkv: [tokens, ...], rotated queries first; out: [tokens, heads * head size].
+
+    partials: [KV heads, rows of all tasks, head size] and lses: [KV heads, the same] are work space.
+    """
+    counters = np.empty(1 + kv.shape[1] * len(tasks), np.int64)
+    for at in range(len(counters)):
+        counters[at] = 0
+    for _ in prange(threads):
+        _work(qkv, positions, kv, tables, tasks, partials, lses, counters, out)

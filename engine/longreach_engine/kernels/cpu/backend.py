@@ -1,0 +1,133 @@
+"""The kernel interface on the Numba kernels. Rows are float32 NumPy arrays."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numba
+import numpy as np
+import torch
+
+from longreach_engine.config import PAGE_SIZE, ModelShape
+from longreach_engine.kernels.batch import Batch, Spans
+from longreach_engine.kernels.cpu.attention import attend
+from longreach_engine.kernels.cpu.instructions import LANES
+from longreach_engine.kernels.cpu.linear import ADD, GATE, PANEL, REPLACE, linear
+from longreach_engine.kernels.cpu.memory import Arena, BFloats, Floats, reserve
+from longreach_engine.kernels.cpu.pages import MAX_HEAD_SIZE, rotate_and_store
+from longreach_engine.kernels.cpu.tasks import plan_tasks
+from longreach_engine.kernels.interface import Dense, Norm, Vocabulary
+
+
+def misfit(shape: ModelShape) -> str | None:
+    """Why these kernels cannot run a model, if they cannot."""
+    if shape.head_size > MAX_HEAD_SIZE:
+        return f"the head size, {shape.head_size}, is over {MAX_HEAD_SIZE}"
+    widths = {"head size": shape.head_size, "hidden size": shape.hidden, "MLP size": shape.mlp}
+    for name, width in widths.items():
+        if width % LANES:
+            return f"the {name}, {width}, is not a multiple of {LANES}"
+    return None
+
+
+@dataclass(frozen=True, slots=True)
+class _Linear:
+    weights: BFloats
+    bias: Floats
+    norm: Floats
+    epsilon: float
+    ending: int
+    outputs: int
+    threads: int
+
+    def into(self, x: Floats, out: Floats) -> Floats:
+        linear(x, self.norm, self.epsilon, self.weights, self.bias, self.ending, out, self.threads)
+        return out
+
+    def apply(self, x: Floats) -> Floats:
+        return self.into(x, np.empty((len(x), self.outputs), np.float32))
+
+
+class _Attention:
+    def __init__(self, spans: Spans, kv: list[BFloats], shape: ModelShape, threads: int) -> None:
+        self._positions, self._tables, self._kv, self._threads = spans.positions(), spans.tables, kv, threads
+        self._tasks, rows = plan_tasks(spans, shape.kv_heads, shape.heads // shape.kv_heads, threads)
+        self._partials = np.empty((shape.kv_heads, rows, shape.head_size), np.float32)
+        self._lses = np.empty((shape.kv_heads, rows), np.float32)
+        self._width = shape.heads * shape.head_size
+
+    def __call__(self, layer: int, qkv: Floats) -> Floats:
+        out = np.empty((len(qkv), self._width), np.float32)
+        kv, tables, tasks = self._kv[layer], self._tables, self._tasks
+        attend(qkv, self._positions, kv, tables, tasks, self._partials, self._lses, out, self._threads)
+        return out
+
+
+class _Step:
+    def __init__(self, batch: Batch, kv: list[BFloats], shape: ModelShape, threads: int) -> None:
+        self._batch, self._kv = batch, kv
+        self.tokens = batch.tokens
+        self.attend = self.attend_wanted = _Attention(batch.spans, kv, shape, threads)
+        if len(batch.wanted_rows) < len(batch.tokens):
+            self.attend_wanted = _Attention(batch.wanted_spans(), kv, shape, threads)
+
+    def store(self, layer: int, qkv: Floats) -> Floats:
+        rotate_and_store(qkv, self._batch.cos, self._batch.sin, self._batch.slots, self._kv[layer])
+        return qkv
+
+    def wanted(self, rows: Floats) -> Floats:
+        return rows[self._batch.wanted_rows]
+
+
+class NumbaKernels:
+    balance = 16
+
+    def __init__(self, shape: ModelShape, threads: int) -> None:
+        self._shape, self._arena = shape, Arena()
+        self._threads = min(threads, numba.config.NUMBA_NUM_THREADS)
+        numba.set_num_threads(self._threads)
+        torch.set_num_threads(1)  # a second pool of spinning threads would fight Numba's for the cores
+
+    def projection(self, dense: Dense, norm: Norm) -> Callable[[Floats], Floats]:
+        return self._pack([dense], norm, REPLACE).apply
+
+    def gated_projection(self, gate: Dense, up: Dense, norm: Norm) -> Callable[[Floats], Floats]:
+        return self._pack([gate, up], norm, GATE).apply
+
+    def residual_projection(self, dense: Dense) -> Callable[[Floats, Floats], Floats]:
+        return self._pack([dense], None, ADD).into
+
+    def vocabulary(self, embedding: torch.Tensor, head: torch.Tensor | None, norm: Norm) -> Vocabulary[Floats]:
+        table = self._pack([Dense(embedding)], norm, REPLACE)
+        scorer = table if head is None else self._pack([Dense(head)], norm, REPLACE)
+        size = len(embedding)
+
+        def embed(tokens: np.ndarray) -> Floats:
+            halves = table.weights[tokens // PANEL, :, tokens % PANEL].reshape(len(tokens), -1)
+            return np.left_shift(halves, 16, dtype=np.uint32).view(np.float32)
+
+        return Vocabulary(embed, lambda rows: torch.from_numpy(scorer.apply(rows)[:, :size]))
+
+    def kv_memory(self, pages: int) -> Callable[[Batch], _Step]:
+        shape = self._shape
+        kv = [reserve(pages, shape.kv_heads, 2, PAGE_SIZE * shape.head_size) for _ in range(shape.layers)]
+        return lambda batch: _Step(batch, kv, shape, self._threads)
+
+    def _pack(self, parts: list[Dense], norm: Norm | None, ending: int) -> _Linear:
+        """Lay the parts side by side in each panel."""
+        outputs, inputs = parts[0].weight.shape
+        span = PANEL // len(parts)
+        panels = -(-outputs // span)
+        padding = panels * span - outputs
+        weights = self._arena.take(panels, inputs // 2, PANEL, 2)
+        pairs = torch.from_numpy(weights.view(np.int32)).view(panels, inputs // 2, len(parts), span)
+        bias = torch.zeros(panels, len(parts), span)
+        for index, part in enumerate(parts):
+            source = part.weight.bfloat16().contiguous().view(torch.int32)
+            if padding:
+                source = torch.nn.functional.pad(source, (0, 0, 0, padding))
+            pairs[:, :, index] = source.view(panels, span, -1).transpose(1, 2)
+            if part.bias is not None:
+                bias[:, index] = torch.nn.functional.pad(part.bias, (0, padding)).view(panels, span)
+        gain = np.empty(0, np.float32) if norm is None else norm.weight.float().numpy().copy()
+        epsilon = 0.0 if norm is None else norm.epsilon
+        return _Linear(weights, bias.flatten().numpy(), gain, epsilon, ending, outputs + -outputs % LANES, self._threads)

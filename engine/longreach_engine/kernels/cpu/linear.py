@@ -1,0 +1,117 @@
+"""Linear layers, fused with the norm before them and the activation or residual sum after.
+
+Weights are [panel][input pair][PANEL outputs][2] in bfloat16, so that a thread reads its share as
+one forward stream. Widths are multiples of 16, and outputs are padded to whole panels. A gated
+layer's panel holds 32 gate outputs and then their 32 up outputs.
+"""
+
+import math
+
+import numpy as np
+from numba import prange
+
+from longreach_engine.kernels.cpu.compiler import kernel, routine
+from longreach_engine.kernels.cpu.instructions import LANES
+from longreach_engine.kernels.cpu.memory import BFloats, Floats
+from longreach_engine.kernels.cpu.product import TILE_ROWS, multiply
+from longreach_engine.kernels.cpu.vectors import (
+    Pointer,
+    address,
+    exp2,
+    lane_sum,
+    load,
+    scratch,
+    splat,
+    store,
+    store_bfloat16,
+)
+
+PANEL = 64
+REPLACE, ADD, GATE = range(3)  # what becomes of the product
+FEW_ROWS = 16  # below this, waking the threads costs more than a pass over the rows
+
+_BLOCK_ROWS = 16 * TILE_ROWS
+_OWN_ROWS = 4 * TILE_ROWS
+_BLOCK_STEPS = 96  # 24 KiB of weights, which stay in the first-level cache for a block's rows
+_TOTALS = _BLOCK_ROWS * PANEL
+_LOG2_E = math.log2(math.e)
+
+
+@routine
+def _round_row(x: Floats, norm: Floats, epsilon: float, rounded: BFloats, row: int) -> None:
+    """Round a row to bfloat16, after its RMS norm if `norm` has weights."""
+    width = x.shape[1]
+    source, target = address(x) + row * width, address(rounded) + row * width
+    if len(norm) == 0:
+        for at in range(0, width, LANES):
+            store_bfloat16(target + at, load(source + at))
+        return
+    squares = splat(0.0)
+    for at in range(0, width, LANES):
+        squares = squares + load(source + at) * load(source + at)
+    scale = 1 / math.sqrt(lane_sum(squares) / width + epsilon)
+    for at in range(0, width, LANES):
+        store_bfloat16(target + at, load(source + at) * scale * load(address(norm) + at))
+
+
+@routine
+def _finish_block(totals: Pointer, bias: Floats, ending: int, out: Floats, row: int, rows: int, panel: int) -> None:
+    width = out.shape[1]
+    span = PANEL // 2 if ending == GATE else PANEL
+    offsets = address(bias) + panel * PANEL
+    for index in range(rows):
+        source, target = totals + index * PANEL, address(out) + ((row + index) * width + panel * span)
+        for at in range(0, min(span, width - panel * span), LANES):
+            value = load(source + at) + load(offsets + at)
+            if ending == GATE:
+                up = load(source + (span + at)) + load(offsets + (span + at))
+                value = value * up / (exp2(value * -_LOG2_E) + 1.0)
+            elif ending == ADD:
+                value = value + load(target + at)
+            store(target + at, value)
+
+
+@routine
+def _multiply_share(
+    x: BFloats, weights: BFloats, bias: Floats, ending: int, out: Floats, thread: int, threads: int
+) -> None:
+    """One thread's even share of the work, listed by block of rows, then by panel."""
+    (rows, width), (panels, pairs) = x.shape, weights.shape[:2]
+    totals = scratch(_TOTALS, np.float32)
+    # With a block for each thread, threads keep to their own rows and trade no cache lines.
+    blocks = 1 if rows < _OWN_ROWS * threads else threads * -(-rows // (_BLOCK_ROWS * threads))
+    blocks = max(blocks, -(-rows // _BLOCK_ROWS))
+    for job in range(thread * blocks * panels // threads, (thread + 1) * blocks * panels // threads):
+        block, panel = job // panels, job % panels
+        row = block * rows // blocks
+        height = (block + 1) * rows // blocks - row
+        for step in range(0, pairs, _BLOCK_STEPS):
+            steps = min(_BLOCK_STEPS, pairs - step)
+            left = address(x) + (row * width + 2 * step)
+            right = address(weights) + (panel * pairs + step) * 2 * PANEL
+            upcoming = right + steps * 2 * PANEL
+            multiply((totals, PANEL), (left, width), (right, 2 * PANEL), (height, PANEL, steps), step > 0, upcoming)
+        _finish_block(totals, bias, ending, out, row, height, panel)
+
+
+@kernel
+def linear(
+    x: Floats,
+    norm: Floats,
+    epsilon: float,
+    weights: BFloats,
+    bias: Floats,
+    ending: int,
+    out: Floats,
+    threads: int,
+) -> None:
+    """x: [rows, inputs]; norm: [inputs] or empty; bias: [panels * PANEL]; out: [rows, outputs]."""
+    rounded = np.empty(x.shape, np.uint16)
+    if len(x) < FEW_ROWS:
+        for row in range(len(x)):
+            _round_row(x, norm, epsilon, rounded, row)
+    else:
+        for row in prange(len(x)):
+            _round_row(x, norm, epsilon, rounded, np.int64(row))
+    for thread in prange(threads):
+        _multiply_share(rounded, weights, bias, ending, out, np.int64(thread), threads)

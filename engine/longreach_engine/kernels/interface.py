@@ -1,0 +1,75 @@
+"""What a backend supplies. `Rows` is its own type for activations of shape [tokens, width].
+
+A backend is handed each weight once, keeps it in whatever layout suits it, and returns the
+operation that uses it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+import torch
+
+from longreach_engine.kernels.batch import Batch
+
+Rows = TypeVar("Rows")
+
+
+@dataclass(frozen=True)
+class Dense:
+    weight: torch.Tensor  # [outputs, inputs]
+    bias: torch.Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMS norm."""
+
+    weight: torch.Tensor
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Vocabulary(Generic[Rows]):
+    embed: Callable[[Any], Rows]  # takes `Step.tokens`
+    logits: Callable[[Rows], torch.Tensor]  # the final norm and the head, in float32
+
+
+class Step(Protocol[Rows]):
+    """A batch, bound to the KV memory."""
+
+    @property
+    def tokens(self) -> Any: ...
+
+    def store(self, layer: int, qkv: Rows) -> Rows:
+        """Rotate queries and keys, write keys and values to their slots, and return the queries."""
+
+    def wanted(self, rows: Rows) -> Rows:
+        """The rows that need logits."""
+
+    @property
+    def attend(self) -> Callable[[int, Rows], Rows]:
+        """(layer, queries) -> causal attention over the stored keys and values."""
+
+    @property
+    def attend_wanted(self) -> Callable[[int, Rows], Rows]:
+        """The same, for the wanted rows alone."""
+
+
+class Kernels(Protocol[Rows]):
+    balance: int  # about how many operations the device does in the time that it reads a byte
+
+    def projection(self, dense: Dense, norm: Norm) -> Callable[[Rows], Rows]:
+        """x -> dense(norm(x))"""
+
+    def gated_projection(self, gate: Dense, up: Dense, norm: Norm) -> Callable[[Rows], Rows]:
+        """x -> silu(gate(norm(x))) * up(norm(x))"""
+
+    def residual_projection(self, dense: Dense) -> Callable[[Rows, Rows], Rows]:
+        """(x, residual) -> residual + dense(x), which may overwrite the residual"""
+
+    def vocabulary(self, embedding: torch.Tensor, head: torch.Tensor | None, norm: Norm) -> Vocabulary[Rows]:
+        """With no `head`, the embedding serves as both."""
+
+    def kv_memory(self, pages: int) -> Callable[[Batch], Step[Rows]]:
+        """Set aside pages for every layer."""

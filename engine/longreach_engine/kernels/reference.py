@@ -1,0 +1,122 @@
+"""The kernel interface in plain torch: the oracle for the other backends, and the float32 path."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from longreach_engine.config import PAGE_SIZE, ModelShape
+from longreach_engine.kernels.batch import Batch, Spans
+from longreach_engine.kernels.interface import Dense, Norm, Vocabulary
+
+_BLOCK = 8 * PAGE_SIZE  # queries and keys in one piece of attention, which bounds its memory
+
+
+class Attended(NamedTuple):
+    out: Tensor  # [..., head size]
+    lse: Tensor  # [..., 1] the log-sum-exp of the scores; -inf where no key was visible
+
+
+def attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Attended:
+    """queries: [rows, KV heads, group, size]; keys, values: [keys, KV heads, size]; visible: [rows, keys]."""
+    scores = torch.einsum("rhgd,khd->rhgk", queries.float(), keys.float()) / queries.shape[-1] ** 0.5
+    scores.masked_fill_(~visible[:, None, None], -torch.inf)
+    lse = scores.logsumexp(-1, keepdim=True)
+    weights = scores.sub_(lse.masked_fill(lse.isneginf(), 0)).exp_()
+    return Attended(torch.einsum("rhgk,khd->rhgd", weights, values.float()), lse)
+
+
+def merge(first: Attended, second: Attended) -> Attended:
+    """Attention over two sets of keys, from attention over each."""
+    share = torch.sigmoid(second.lse - first.lse).masked_fill(second.lse.isneginf(), 0)
+    return Attended(torch.lerp(first.out, second.out, share), torch.logaddexp(first.lse, second.lse))
+
+
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """heads: [rows, heads, size]; cos, sin: [rows, 1, size / 2]."""
+    x, y = heads.float().chunk(2, dim=-1)
+    return torch.cat((x * cos - y * sin, y * cos + x * sin), dim=-1).to(heads.dtype)
+
+
+class _Step:
+    """kv is [layer, keys or values, slot, KV head, head size]."""
+
+    def __init__(self, batch: Batch, kv: Tensor, shape: ModelShape) -> None:
+        self._kv, self._shape, self._wanted_rows = kv, shape, torch.from_numpy(batch.wanted_rows)
+        self._slots = torch.from_numpy(batch.slots).long()
+        self._angles = torch.from_numpy(batch.cos)[:, None], torch.from_numpy(batch.sin)[:, None]
+        self.tokens = torch.from_numpy(batch.tokens)
+        self.attend = partial(self._attend, batch.spans)
+        self.attend_wanted = partial(self._attend, batch.wanted_spans())
+
+    def store(self, layer: int, qkv: Tensor) -> Tensor:
+        shape = self._shape
+        heads = qkv.unflatten(1, (-1, shape.head_size))
+        queries, keys, values = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
+        self._kv[layer, 0, self._slots] = rotate(keys, *self._angles)
+        self._kv[layer, 1, self._slots] = values
+        return rotate(queries, *self._angles).flatten(1)
+
+    def wanted(self, rows: Tensor) -> Tensor:
+        return rows[self._wanted_rows]
+
+    def _attend(self, spans: Spans, layer: int, queries: Tensor) -> Tensor:
+        out, row = torch.empty_like(queries), 0
+        for start, count, offset in zip(spans.starts, spans.counts, spans.offsets, strict=True):
+            table = torch.from_numpy(spans.tables[offset:]).long()
+            for positions in torch.arange(start, start + count).split(_BLOCK):
+                rows = slice(row, row := row + len(positions))
+                out[rows] = self._attend_block(layer, queries[rows], positions, table).out.flatten(1)
+        return out
+
+    def _attend_block(self, layer: int, queries: Tensor, positions: Tensor, table: Tensor) -> Attended:
+        grouped = queries.unflatten(1, (self._shape.kv_heads, -1, self._shape.head_size))
+
+        def piece(past: Tensor) -> Attended:
+            keys, values = self._kv[layer, :, table[past // PAGE_SIZE] * PAGE_SIZE + past % PAGE_SIZE]
+            return attention(grouped, keys, values, past <= positions[:, None])
+
+        return reduce(merge, map(piece, torch.arange(int(positions[-1]) + 1).split(_BLOCK)))
+
+
+class ReferenceKernels:
+    balance = 16
+
+    def __init__(self, shape: ModelShape, dtype: torch.dtype) -> None:
+        self._shape, self._dtype = shape, dtype
+
+    def projection(self, dense: Dense, norm: Norm) -> Callable[[Tensor], Tensor]:
+        normed, linear = self._norm(norm), self._linear(dense)
+        return lambda x: linear(normed(x))
+
+    def gated_projection(self, gate: Dense, up: Dense, norm: Norm) -> Callable[[Tensor], Tensor]:
+        normed, gate_of, up_of = self._norm(norm), self._linear(gate), self._linear(up)
+        return lambda x: functional.silu(gate_of(y := normed(x))) * up_of(y)
+
+    def residual_projection(self, dense: Dense) -> Callable[[Tensor, Tensor], Tensor]:
+        linear = self._linear(dense)
+        return lambda x, residual: residual + linear(x)
+
+    def vocabulary(self, embedding: Tensor, head: Tensor | None, norm: Norm) -> Vocabulary[Tensor]:
+        table, normed = self._keep(embedding), self._norm(norm)
+        scorer = table if head is None else self._keep(head)
+        return Vocabulary(lambda tokens: table[tokens], lambda x: functional.linear(normed(x), scorer).float())
+
+    def kv_memory(self, pages: int) -> Callable[[Batch], _Step]:
+        shape = self._shape
+        kv = torch.empty(shape.layers, 2, pages * PAGE_SIZE, shape.kv_heads, shape.head_size, dtype=self._dtype)
+        return lambda batch: _Step(batch, kv, shape)
+
+    def _keep(self, weight: Tensor) -> Tensor:
+        return weight.to(self._dtype, copy=True)  # the original may be a view of the checkpoint's file
+
+    def _linear(self, dense: Dense) -> Callable[[Tensor], Tensor]:
+        bias = None if dense.bias is None else self._keep(dense.bias)
+        return partial(functional.linear, weight=self._keep(dense.weight), bias=bias)
+
+    def _norm(self, norm: Norm) -> Callable[[Tensor], Tensor]:
+        weight = self._keep(norm.weight)
+        return partial(functional.rms_norm, normalized_shape=weight.shape, weight=weight, eps=norm.epsilon)
