@@ -1,1 +1,19 @@
 """The Longreach engine: token ids in, token ids out."""
+
+from longreach_engine.client import Engine
+from longreach_engine.config import EngineConfig
+from longreach_engine.errors import ContextOverflowError, EngineError, RequestError, StartupError
+from longreach_engine.messages import EngineInfo, Logprobs, Output, Sampling
+
+__all__ = [
+    "ContextOverflowError",
+    "Engine",
+    "EngineConfig",
+    "EngineError",
+    "EngineInfo",
+    "Logprobs",
+    "Output",
+    "RequestError",
+    "Sampling",
+    "StartupError",
+]

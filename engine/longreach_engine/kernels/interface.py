@@ -20,6 +20,12 @@ class Dense:
     weight: torch.Tensor  # [outputs, inputs]
     bias: torch.Tensor | None = None
 
+    @staticmethod
+    def stack(parts: "list[Dense]") -> "Dense":
+        """One layer whose outputs are those of the parts, in order."""
+        biases = [part.bias for part in parts if part.bias is not None]
+        return Dense(torch.cat([part.weight for part in parts]), torch.cat(biases) if biases else None)
+
 
 @dataclass(frozen=True)
 class Norm:

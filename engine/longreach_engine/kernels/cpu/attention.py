@@ -113,8 +113,8 @@ def _attend_segment(
         store(mixed + at, splat(0.0))
 
     for index in range(first, stop):
-        keys, values = address(kv[table[index], head, 0]), address(kv[table[index], head, 1])
-        next_keys = address(kv[table[min(index + 1, len(table) - 1)], head, 0])
+        keys, values = address(kv[head, table[index], 0]), address(kv[head, table[index], 1])
+        next_keys = address(kv[head, table[min(index + 1, len(table) - 1)], 0])
         start = index * PAGE_SIZE
         shape = rows, PAGE_SIZE, size // 2
         multiply((scores, PAGE_SIZE), (queries, size), (keys, 2 * PAGE_SIZE), shape, np.bool_(False), values)
@@ -182,7 +182,7 @@ def _work(
     counters: NDArray[np.int64], out: Floats,
 ) -> None:  # fmt: skip
     """Take tasks until none is left. Whoever ends a block's last task gathers the block."""
-    kv_heads = kv.shape[1]
+    kv_heads = len(kv)
     group = out.shape[1] // partials.shape[2] // kv_heads
     while True:
         job = fetch_add(address(counters), 1)
@@ -205,7 +205,7 @@ def attend(
 
     partials: [KV heads, rows of all tasks, head size] and lses: [KV heads, the same] are work space.
     """
-    counters = np.empty(1 + kv.shape[1] * len(tasks), np.int64)
+    counters = np.empty(1 + len(kv) * len(tasks), np.int64)
     for at in range(len(counters)):
         counters[at] = 0
     for _ in prange(threads):

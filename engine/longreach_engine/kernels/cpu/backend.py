@@ -109,7 +109,7 @@ class NumbaKernels:
 
     def kv_memory(self, pages: int) -> Callable[[Batch], _Step]:
         shape = self._shape
-        kv = [reserve(pages, shape.kv_heads, 2, PAGE_SIZE * shape.head_size) for _ in range(shape.layers)]
+        kv = [reserve(shape.kv_heads, pages, 2, PAGE_SIZE * shape.head_size) for _ in range(shape.layers)]
         return lambda batch: _Step(batch, kv, shape, self._threads)
 
     def _pack(self, parts: list[Dense], norm: Norm | None, ending: int) -> _Linear:

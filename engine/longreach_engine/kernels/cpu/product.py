@@ -42,9 +42,6 @@ def _emit_tile(builder: ir.IRBuilder, rows: int, width: int, column: ir.Value, o
     offsets = [builder.add(column, _INDEX(vector * LANES)) for vector in range(width)]
     homes = [element(out, _INDEX(row), offset) for row in range(rows) for offset in offsets]
     totals = [cgutils.alloca_once_value(builder, isa.FLOATS(0.0)) for _ in homes]
-    with builder.if_then(add):
-        for home, total in zip(homes, totals, strict=True):
-            builder.store(isa.load(builder, home, isa.FLOATS), total)
 
     upcoming, turn, turns = [ahead[0], right[1]], *ahead[1:]
     due = cgutils.alloca_once_value(builder, turn)
@@ -62,6 +59,10 @@ def _emit_tile(builder: ir.IRBuilder, rows: int, width: int, column: ir.Value, o
         for value, total in zip((value for row in sums for value in row), totals, strict=True):
             builder.store(value, total)
 
+    # Adding `out` last keeps its loads, which may miss the cache, off the head of every chain.
+    with builder.if_then(add):
+        for home, total in zip(homes, totals, strict=True):
+            builder.store(builder.fadd(builder.load(total), isa.load(builder, home, isa.FLOATS)), total)
     for home, total in zip(homes, totals, strict=True):
         isa.store(builder, home, builder.load(total))
 

@@ -7,7 +7,7 @@ from longreach_engine.kernels.batch import Spans
 from longreach_engine.kernels.cpu.memory import Ints
 
 BLOCK_ROWS = 96
-SEGMENT_PAGES = 16
+SEGMENT_PAGES = 32
 _TASKS_PER_THREAD = 16  # enough that the last one to end leaves the others idle only briefly
 
 # A task's columns: its rows; where its sequence's page table starts, and its range of that table;

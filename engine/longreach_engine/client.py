@@ -1,0 +1,126 @@
+"""The async handle on an engine that runs in its own process."""
+
+import asyncio
+import contextlib
+import socket
+import subprocess
+import sys
+from array import array
+from collections.abc import AsyncGenerator, Callable, Sequence
+from itertools import count
+from typing import Self
+
+from longreach_engine import channel
+from longreach_engine.config import EngineConfig
+from longreach_engine.errors import ContextOverflowError, EngineError, RequestError, StartupError
+from longreach_engine.messages import Abort, EngineInfo, Load, Output, Request, Sampling, StepReport
+
+
+class Engine:
+    """Use as `async with Engine(config) as engine`, from one event loop.
+
+    The process starts at once, so the model loads while the caller does other work. It ends with
+    the `async with` block, or when the caller's process does.
+    """
+
+    info: EngineInfo
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.load = Load()
+        self.observers: list[Callable[[StepReport], None]] = []  # each is called after every step
+        self.stopped = asyncio.Event()
+        self._ids = count()
+        self._replies: dict[int, asyncio.Queue[Output | None]] = {}
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "longreach_engine.worker", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+            )
+        self._socket.sendall(channel.encode(config))
+
+    async def __aenter__(self) -> Self:
+        reader, self._writer = await asyncio.open_connection(sock=self._socket)
+        ready: asyncio.Future[EngineInfo] = asyncio.get_running_loop().create_future()
+        self._listener = asyncio.create_task(self._listen(reader, ready))
+        try:
+            self.info = await ready
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._writer.close()
+        self._process.kill()  # it holds nothing that outlives it
+        await self._listener
+        await asyncio.to_thread(self._process.wait)
+
+    def generate(
+        self, prompt: Sequence[int], sampling: Sampling | None = None, namespace: Sequence[str] = ()
+    ) -> AsyncGenerator[Output, None]:
+        """Stream a reply. Closing the generator, or cancelling its task, aborts the request.
+
+        An invalid request raises `RequestError` here, before anything is sent.
+        """
+        sampling = sampling or Sampling()
+        if not len(prompt):
+            raise RequestError("The prompt is empty; it needs at least one token.", "prompt")
+        if len(prompt) >= self.info.limit:
+            raise ContextOverflowError(len(prompt), self.info.limit)
+        for field, tokens in (("prompt", prompt), ("stop_token_ids", sampling.stop_token_ids)):
+            for token in (min(tokens, default=0), max(tokens, default=0)):
+                if not 0 <= token < self.info.vocabulary:
+                    known = f"the model's ids run from 0 to {self.info.vocabulary - 1}"
+                    raise RequestError(f"{field} has the token id {token}, but {known}.", field)
+        return self._stream(Request(next(self._ids), array("i", prompt), sampling, tuple(namespace)))
+
+    async def _stream(self, request: Request) -> AsyncGenerator[Output, None]:
+        if self.stopped.is_set():
+            raise EngineError("The engine has stopped.")
+        replies = self._replies[request.id] = asyncio.Queue()
+        try:
+            self._writer.write(channel.encode(request))
+            while True:
+                output = await replies.get()
+                if output is None:
+                    raise EngineError("The engine stopped before the reply ended.")
+                if output.finish_reason == "error":
+                    raise EngineError("The model's logits were not finite. Try another --dtype.")
+                yield output
+                if output.finish_reason:
+                    return
+        finally:
+            if self._replies.pop(request.id, None) and not self._writer.is_closing():
+                self._writer.write(channel.encode(Abort(request.id)))
+
+    async def _listen(self, reader: asyncio.StreamReader, ready: "asyncio.Future[EngineInfo]") -> None:
+        decoder = channel.Decoder()
+        try:
+            with contextlib.suppress(ConnectionError):
+                while data := await reader.read(1 << 18):
+                    for message in decoder.feed(data):
+                        if isinstance(message, StepReport):
+                            self._deliver(message)
+                        elif isinstance(message, EngineInfo) and not ready.done():
+                            ready.set_result(message)
+                        elif isinstance(message, StartupError) and not ready.done():
+                            ready.set_exception(message)
+        finally:
+            self.stopped.set()
+            self._writer.close()
+            for replies in self._replies.values():
+                replies.put_nowait(None)
+            if not ready.done():
+                ready.set_exception(StartupError("The engine's process died while loading. Is memory short?"))
+
+    def _deliver(self, report: StepReport) -> None:
+        self.load = report.load
+        for observer in self.observers:
+            observer(report)
+        for output in report.outputs:
+            if replies := self._replies.get(output.request_id):
+                replies.put_nowait(output)
+                if output.finish_reason:
+                    del self._replies[output.request_id]

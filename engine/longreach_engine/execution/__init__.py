@@ -1,0 +1,1 @@
+"""From a plan to tokens: the batch, the forward pass and sampling."""

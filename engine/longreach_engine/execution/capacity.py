@@ -1,0 +1,46 @@
+"""How many pages the memory holds, and so how long a sequence may be."""
+
+from dataclasses import dataclass
+
+from longreach_engine.config import PAGE_SIZE, EngineConfig, ModelShape, pages_for
+from longreach_engine.errors import StartupError
+
+_WORKING_MEMORY = 512 << 20  # activations, logits, the compiler and the server
+_DEFAULT_SHARE = 0.5  # of what the weights leave; a host has other tenants
+
+
+@dataclass(frozen=True)
+class Capacity:
+    pages: int
+    limit: int
+
+
+def _size(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.3g} MiB"
+
+
+def size_capacity(config: EngineConfig, shape: ModelShape, window: int, number_size: int, free: int) -> Capacity:
+    weights, page = shape.weights * number_size, shape.kv_per_token * PAGE_SIZE * number_size
+    room = free - weights - _WORKING_MEMORY
+    if room < page:
+        raise StartupError(
+            f"The model needs {_size(weights + _WORKING_MEMORY + page)} of memory, but {_size(free)} is free. "
+            "Free some, or choose a smaller model."
+        )
+    if config.kv_memory and config.kv_memory > room:
+        raise StartupError(
+            f"--kv-memory is {_size(config.kv_memory)}, but the weights leave only {_size(room)}. Lower it."
+        )
+    limit = config.max_context or (window if config.rope == "none" else 2 * window)
+    needed = pages_for(config.max_context or 1) * page
+    memory = config.kv_memory or min(room, max(int(room * _DEFAULT_SHARE), pages_for(limit) * page))
+    if memory < needed:
+        remedy = "Raise --kv-memory" if config.kv_memory else "Free some memory"
+        if memory >= page:
+            remedy += f", or lower --max-context to {memory // page * PAGE_SIZE}"
+        raise StartupError(
+            f"{config.max_context or PAGE_SIZE} tokens need {_size(needed)} of KV memory, "
+            f"but there is {_size(memory)}. {remedy}."
+        )
+    pages = min(memory // page, 2**31 // PAGE_SIZE - 1)  # slots are numbered in 32 bits
+    return Capacity(pages, min(limit, pages * PAGE_SIZE))

@@ -1,0 +1,47 @@
+"""Running a plan through the model."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic
+
+import numpy as np
+import torch
+
+from longreach_engine.config import PAGE_SIZE
+from longreach_engine.execution.sampling import sample
+from longreach_engine.kernels.batch import Batch, Spans
+from longreach_engine.kernels.interface import Rows, Step
+from longreach_engine.model.decoder import Decoder
+from longreach_engine.plan import Plan, Samples
+from longreach_engine.positions.angles import Angles
+
+
+def build_batch(plan: Plan, angles: Angles) -> Batch:
+    sizes = [(chunk.start, len(chunk.tokens), len(chunk.pages)) for chunk in plan]
+    starts, counts, table_sizes = np.array(sizes, np.int32).T
+    tables = np.frombuffer(bytearray().join(chunk.pages for chunk in plan), np.int32)
+    tokens = np.frombuffer(bytearray().join(chunk.tokens for chunk in plan), np.int32)
+    spans = Spans(starts, counts, table_sizes.cumsum(dtype=np.int32) - table_sizes, tables)
+    positions = spans.positions()
+    slots = tables[spans.offsets.repeat(counts) + positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+    cos, sin = angles.cos_sin([chunk.tier for chunk in plan], counts, positions)
+    wanted = np.array([index for index, chunk in enumerate(plan) if chunk.draw], np.intp)
+    return Batch(tokens, slots, cos, sin, spans, wanted, counts.cumsum()[wanted] - 1)
+
+
+@dataclass(frozen=True)
+class Runner(Generic[Rows]):
+    decoder: Decoder[Rows]
+    bind: Callable[[Batch], Step[Rows]]  # to the KV memory
+    angles: Angles
+
+    @torch.inference_mode()
+    def run(self, plan: Plan) -> Samples:
+        if not plan:
+            return Samples({}, 0.0)
+        started = time.perf_counter()
+        logits = self.decoder.forward(self.bind(build_batch(plan, self.angles)))
+        draws = [(chunk.request_id, chunk.draw) for chunk in plan if chunk.draw]
+        samples = {request: sample(row, draw) for (request, draw), row in zip(draws, logits, strict=True)}
+        return Samples(samples, time.perf_counter() - started)

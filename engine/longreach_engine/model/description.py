@@ -1,0 +1,79 @@
+"""What a checkpoint's config says, checked against what the decoder can do."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from transformers import LlamaConfig
+
+from longreach_engine.config import ModelShape
+from longreach_engine.errors import StartupError
+from longreach_engine.model.files import read_json
+from longreach_engine.positions.checkpoint import Rotary, read_rotary
+
+# Settings that change the arithmetic, each with the values that the decoder implements.
+_IMPLEMENTED = {
+    "model_type": ("llama",),
+    "architectures": (None, ["LlamaForCausalLM"], ["LLaMAForCausalLM"]),
+    "hidden_act": (None, "silu", "swish"),
+    "quantization_config": (None,),
+    "sliding_window": (None,),
+    "rope_interleaved": (None, False),
+}
+
+
+@dataclass(frozen=True)
+class Description:
+    shape: ModelShape
+    rotary: Rotary
+    norm_epsilon: float
+    attention_bias: bool
+    mlp_bias: bool
+    eos_tokens: frozenset[int]
+
+
+def describe(folder: Path) -> Description:
+    path = folder / "config.json"
+    settings = read_json(path)
+    for name, values in _IMPLEMENTED.items():
+        if settings.get(name) not in values:
+            raise StartupError(
+                f"{path} has {name} = {settings.get(name)!r}, which is not supported. "
+                "Longreach runs unquantized Llama-family checkpoints."
+            )
+    try:
+        return _describe(LlamaConfig.from_dict(settings), folder)
+    except StartupError:
+        raise
+    except Exception as error:  # transformers' validators share no narrower base
+        raise StartupError(f"{path} is not a valid config: {' '.join(str(error).split())}") from None
+
+
+def _describe(config: LlamaConfig, folder: Path) -> Description:
+    values = config.to_dict()
+    shape = ModelShape(
+        layers=values["num_hidden_layers"],
+        hidden=values["hidden_size"],
+        mlp=values["intermediate_size"],
+        heads=values["num_attention_heads"],
+        kv_heads=values["num_key_value_heads"],
+        head_size=values["head_dim"],
+        vocabulary=values["vocab_size"],
+        tied=values["tie_word_embeddings"],
+    )
+    if shape.heads % shape.kv_heads:
+        raise ValueError(f"{shape.heads} heads do not divide among {shape.kv_heads} key-value heads.")
+
+    # A chat model's end-of-turn token is often named in generation_config.json alone.
+    generation = folder / "generation_config.json"
+    eos_tokens: set[int | None] = set()
+    for source in (values, read_json(generation) if generation.exists() else {}):
+        named = source.get("eos_token_id")
+        eos_tokens.update(named if isinstance(named, list) else [named])
+    return Description(
+        shape,
+        read_rotary(values["rope_parameters"], shape.head_size, values["max_position_embeddings"]),
+        values["rms_norm_eps"],
+        values["attention_bias"],
+        values["mlp_bias"],
+        frozenset(token for token in eos_tokens if token is not None),
+    )

@@ -1,0 +1,47 @@
+"""Reading tensors from safetensors files, one at a time."""
+
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from longreach_engine.errors import StartupError
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+class Weights(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def take(self, name: str, *shape: int) -> torch.Tensor: ...
+
+
+class FileWeights:
+    def __init__(self, paths: list[Path]) -> None:
+        self._unread: dict[str, Path] = {}
+        for path in paths:
+            try:
+                with safe_open(path, "pt") as file:
+                    self._unread.update(dict.fromkeys(file.keys(), path))
+            except (SafetensorError, OSError) as error:
+                raise StartupError(f"Cannot read {path} ({error}). Download or copy it again.") from None
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._unread
+
+    def take(self, name: str, *shape: int) -> torch.Tensor:
+        if name not in self._unread:
+            raise StartupError(f"The checkpoint lacks the tensor {name}, which its config calls for.")
+        # Mapped pages count as resident while a file is open, so it is opened for each tensor.
+        with safe_open(self._unread.pop(name), "pt") as file:
+            tensor: torch.Tensor = file.get_tensor(name)
+        if tensor.shape != shape or tensor.dtype not in _FLOATS:
+            found = f"{tensor.dtype} of shape {tuple(tensor.shape)}"
+            raise StartupError(f"The tensor {name} is {found}; its config calls for floats of shape {shape}.")
+        return tensor
+
+    def check_all_taken(self) -> None:
+        """A tensor that nothing reads means a model other than the one that would be served."""
+        if unused := [name for name in self._unread if not name.endswith("rotary_emb.inv_freq")]:
+            raise StartupError(f"The checkpoint has the tensor {min(unused)}, which its config does not explain.")

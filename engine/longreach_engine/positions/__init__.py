@@ -1,0 +1,1 @@
+"""Rotary frequencies, and the rules for sequences longer than the window."""

@@ -1,0 +1,81 @@
+"""Estimating a chunk's time, and sharing a step's time among sequences."""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from longreach_engine.config import ModelShape
+from longreach_engine.scheduling.sequence import Sequence
+
+_TURN_SHARE = 0.25  # of a step, for whichever prompt has waited longest
+_LEAST_READS = 6  # a step's budget is at least this many readings of the weights and KV that it needs
+_SMOOTHING = 0.3
+
+
+@dataclass
+class Clock:
+    """Counts work in arithmetic operations, and learns how many the device does in a second."""
+
+    shape: ModelShape
+    balance: int  # operations that take as long as reading a byte
+    step_time: float
+    rate: float = 0.0  # unknown until the first step, which gets the least budget
+
+    def work(self, start: int, count: int) -> float:
+        shape = self.shape
+        attention = 4 * shape.layers * shape.heads * shape.head_size * (start + count / 2)
+        return count * (2 * shape.layer_weights + attention) + self._reading(shape.kv_per_token * start)
+
+    def budget(self, deepest: int) -> float:
+        """A large model on a slow device overruns `step_time`, rather than do little but read."""
+        reading = self._reading(self.shape.weights + self.shape.kv_per_token * deepest)
+        return max(self.rate * self.step_time, _LEAST_READS * reading)
+
+    def fit(self, sequence: Sequence, work: float, most: int) -> int:
+        """How many of a sequence's next tokens take no more than `work`."""
+        counts = range(1, min(sequence.lag, most) + 1)
+        return bisect_right(counts, work, key=lambda count: self.work(sequence.computed, count))
+
+    def observe(self, spans: Iterable[tuple[int, int]], seconds: float) -> None:
+        """Learn from a step's (start, count) pairs, unless it was too small to show the rate."""
+        work = sum(self.work(start, count) for start, count in spans)
+        if work >= 2 * self._reading(self.shape.weights):
+            self.rate += (_SMOOTHING if self.rate else 1) * (work / seconds - self.rate)
+
+    def _reading(self, numbers: int) -> float:
+        return 2 * numbers * self.balance
+
+
+def share_step(running: list[Sequence], clock: Clock, max_tokens: int, step: int) -> dict[Sequence, int]:
+    """Each sequence's tokens for this step: decodes first, then prompts, the nearest its end first."""
+    counts = {sequence: 1 for sequence in running if sequence.lag == 1}
+    prompts = [sequence for sequence in running if sequence.lag > 1]
+    if not prompts:
+        return counts
+    prompts.sort(key=lambda sequence: clock.work(sequence.computed, sequence.lag))
+    budget = clock.budget(max(sequence.computed for sequence in prompts))
+    # However many sequences decode, prompts keep half a budget.
+    work = max(budget - sum(clock.work(sequence.computed, 1) for sequence in counts), budget / 2)
+    room = max(max_tokens - len(counts), 1)
+
+    # Prompts take turns at a fixed share, so that a stream of short ones cannot starve a long one.
+    due = min(prompts, key=lambda sequence: (sequence.last_turn, sequence.rank))
+    due.last_turn = step
+    counts[due] = max(clock.fit(due, work * _TURN_SHARE, int(room * _TURN_SHARE)), 1)
+    work, room = work - clock.work(due.computed, counts[due]), room - counts[due]
+
+    answering = False
+    for sequence in prompts:
+        given = counts.get(sequence, 0)
+        spent = clock.work(sequence.computed, given) if given else 0
+        count = clock.fit(sequence, work + spent, room + given)
+        whole = count == sequence.lag
+        if answering and not whole:
+            break  # filling the step would only delay a first token
+        if count > given:
+            counts[sequence] = count
+            work, room = work + spent - clock.work(sequence.computed, count), room + given - count
+        if not whole:
+            break
+        answering = True
+    return counts

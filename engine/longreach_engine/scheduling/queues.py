@@ -1,0 +1,96 @@
+"""Which sequences hold pages: admission, preemption and release."""
+
+import time
+from bisect import insort
+from operator import attrgetter
+
+from longreach_engine.cache.prefix import PrefixCache
+from longreach_engine.config import PAGE_SIZE, pages_for
+from longreach_engine.messages import Admission, Load
+from longreach_engine.scheduling.sequence import Sequence
+
+_RANK = attrgetter("rank")
+
+
+class Queues:
+    """A running sequence has a slot for each of its tokens; a waiting one holds nothing."""
+
+    def __init__(self, cache: PrefixCache, max_running: int) -> None:
+        self.running: list[Sequence] = []  # both in order of arrival
+        self.waiting: list[Sequence] = []
+        self._cache, self._max_running = cache, max_running
+        self._changed = False  # whether another try at admission could end differently
+
+    @property
+    def load(self) -> Load:
+        return Load(len(self.running), len(self.waiting), self._cache.allocator.held)
+
+    def enqueue(self, sequence: Sequence) -> None:
+        insort(self.waiting, sequence, key=_RANK)
+        self._changed = True
+
+    def remove(self, sequence: Sequence) -> None:
+        """Take a sequence out of its queue. Its finished pages stay in the cache."""
+        (self.running if sequence.chain.pages else self.waiting).remove(sequence)
+        self._cache.detach(sequence.chain)
+        sequence.computed = 0
+        self._changed = True
+
+    def record(self, sequence: Sequence, count: int) -> None:
+        """Note that the KV of `count` more tokens is written."""
+        self._changed |= sequence.lag > 1 or sequence.length % PAGE_SIZE == 0
+        sequence.computed += count
+        self._cache.publish(sequence.chain, sequence.computed)
+
+    def make_room(self) -> int:
+        """Give each new token a slot, preempting the youngest sequences. Returns how many."""
+        preempted = 0
+        for sequence in self.running:  # shrinks from its end, never before `sequence`
+            while sequence.chain.pages and not self._cache.grow(sequence.chain):
+                youngest = self.running[-1]
+                self.remove(youngest)
+                self.enqueue(youngest)
+                preempted += 1
+        return preempted
+
+    def admit(self) -> list[Admission]:
+        """Start the waiting sequences that fit, and describe those that start for the first time."""
+        if not (self._changed and self.waiting):
+            return []
+        self._changed = False
+        admissions = []
+        unwritten = {key for sequence in self.running for key in self._unwritten_keys(sequence)}
+        blocked, spare = False, self._cache.allocator.pages
+        for sequence in self.waiting[:]:
+            if len(self.running) >= self._max_running:
+                break
+            need = pages_for(sequence.length)
+            if need > spare or self._should_follow(sequence, unwritten):
+                continue
+            hits = self._cache.match(sequence.chain)
+            if self._cache.attach(sequence.chain, hits):
+                self.waiting.remove(sequence)
+                insort(self.running, sequence, key=_RANK)
+                sequence.computed = len(hits) * PAGE_SIZE
+                unwritten.update(self._unwritten_keys(sequence))
+                spare -= need if blocked else 0
+                if sequence.cached_tokens is None:
+                    sequence.cached_tokens = sequence.computed
+                    waited = time.monotonic() - sequence.arrived
+                    admissions.append(Admission(sequence.length, sequence.computed, waited))
+            elif not blocked:
+                # Later arrivals may pass it, but only into pages that it will not need.
+                blocked = True
+                passed = sum(len(other.chain.pages) for other in self.running if other.rank > sequence.rank)
+                spare -= need + passed
+        return admissions
+
+    def _unwritten_keys(self, sequence: Sequence) -> list[bytes]:
+        return self._cache.keys(sequence.chain)[sequence.computed // PAGE_SIZE :]
+
+    def _should_follow(self, sequence: Sequence, unwritten: set[bytes]) -> bool:
+        """Whether a running sequence is about to write a page that this one could then reuse."""
+        if sequence.awaited not in unwritten:
+            keys = reversed(self._cache.reusable_keys(sequence.chain) if unwritten else [])
+            sequence.awaited = next(filter(unwritten.__contains__, keys), None)
+        return sequence.awaited is not None

@@ -1,0 +1,82 @@
+"""The scheduler knows no phases: it only sees how far each sequence's KV lags its tokens."""
+
+from dataclasses import replace
+from itertools import count
+
+from longreach_engine.cache.prefix import PrefixCache
+from longreach_engine.config import EngineConfig
+from longreach_engine.messages import EngineInfo, FinishReason, Output, Request, StepReport
+from longreach_engine.plan import Plan, Sample, Samples
+from longreach_engine.positions.tiers import Tiers
+from longreach_engine.scheduling.budget import Clock, share_step
+from longreach_engine.scheduling.queues import Queues
+from longreach_engine.scheduling.sequence import Sequence
+
+
+class Scheduler:
+    """The limit never exceeds the pool, so the oldest sequence can always finish."""
+
+    def __init__(
+        self, config: EngineConfig, info: EngineInfo, cache: PrefixCache, tiers: Tiers, clock: Clock
+    ) -> None:
+        self._config, self._info, self._cache, self._tiers, self._clock = config, info, cache, tiers, clock
+        self._queues = Queues(cache, config.max_running)
+        self._sequences: dict[int, Sequence] = {}
+        self._ranks, self._steps = count(), count()
+        self._report = StepReport()
+
+    @property
+    def idle(self) -> bool:
+        return not self._sequences
+
+    def add(self, request: Request) -> None:
+        tier = self._tiers.of(len(request.prompt))
+        chain = self._cache.chain(request.prompt[:], tier, request.namespace)
+        self._sequences[request.id] = Sequence(request, next(self._ranks), tier, chain)
+        self._queues.enqueue(self._sequences[request.id])
+
+    def remove(self, request_id: int) -> None:
+        """Forget a request, wherever it is. It may have finished already."""
+        if sequence := self._sequences.pop(request_id, None):
+            self._queues.remove(sequence)
+
+    def plan(self) -> Plan:
+        preemptions = self._queues.make_room()
+        self._report = StepReport(admissions=self._queues.admit(), preemptions=preemptions)
+        counts = share_step(self._queues.running, self._clock, self._config.max_step_tokens, next(self._steps))
+        return [sequence.chunk(tokens) for sequence, tokens in counts.items()]
+
+    def advance(self, plan: Plan, samples: Samples) -> StepReport:
+        if any(len(chunk.tokens) > 1 for chunk in plan):
+            self._clock.observe(((chunk.start, len(chunk.tokens)) for chunk in plan), samples.seconds)
+        outputs = []
+        for chunk in plan:
+            sequence = self._sequences[chunk.request_id]
+            self._queues.record(sequence, len(chunk.tokens))
+            if chunk.draw:
+                outputs.append(self._extend(sequence, samples.by_request[chunk.request_id]))
+        return replace(self._report, outputs=outputs, load=self._queues.load)
+
+    def _extend(self, sequence: Sequence, sample: Sample | None) -> Output:
+        request, scale = sequence.request, self._tiers.scale(sequence.tier)
+        reason: FinishReason | None = "error"
+        if sample:
+            sequence.chain.tokens.append(sample.token)
+            reason = self._finish_reason(sequence, sample.token)
+        if reason:
+            self.remove(request.id)
+        elif (tier := self._tiers.of(sequence.length)) != sequence.tier:
+            # Every key changes with the scale, so the sequence starts over, as if preempted.
+            self._queues.remove(sequence)
+            sequence.tier, sequence.chain = tier, self._cache.chain(sequence.chain.tokens, tier, request.namespace)
+            self._queues.enqueue(sequence)
+        token, logprobs = (sample.token, sample.logprobs) if sample else (-1, None)
+        return Output(request.id, token, logprobs, reason, sequence.cached_tokens or 0, scale)
+
+    def _finish_reason(self, sequence: Sequence, token: int) -> FinishReason | None:
+        sampling = sequence.request.sampling
+        if token in sampling.stop_token_ids or (token in self._info.eos_tokens and not sampling.ignore_eos):
+            return "stop"
+        if sequence.generated == sampling.max_tokens or sequence.length == self._info.limit:
+            return "length"
+        return None

@@ -1,0 +1,63 @@
+"""The engine's process: `python -m longreach_engine.worker FD`, started by the client."""
+
+import gc
+import os
+import signal
+import socket
+import sys
+import threading
+from queue import SimpleQueue
+
+from longreach_engine import channel
+from longreach_engine.config import EngineConfig
+from longreach_engine.errors import StartupError
+from longreach_engine.messages import Abort, Request
+
+
+def _listen(peer: socket.socket, inbox: "SimpleQueue[object]") -> None:
+    """Pass messages on, and end the process when the client goes, even during a download."""
+    decoder = channel.Decoder()
+    try:
+        while data := peer.recv(1 << 18):
+            for message in decoder.feed(data):
+                inbox.put(message)
+    finally:
+        os._exit(0)
+
+
+def serve(peer: socket.socket) -> None:
+    inbox: SimpleQueue[object] = SimpleQueue()
+    threading.Thread(target=_listen, args=(peer, inbox), daemon=True).start()
+    config = inbox.get()
+    assert isinstance(config, EngineConfig)
+
+    # Imported late, so that the seconds it takes can be cut short like the rest.
+    from longreach_engine.core import load_core
+
+    try:
+        core = load_core(config)
+    except StartupError as error:
+        peer.sendall(channel.encode(error))
+        return
+    gc.freeze()  # a collection that walked torch's modules would stall a step
+    peer.sendall(channel.encode(core.info))
+    while True:
+        wait = core.scheduler.idle
+        while wait or not inbox.empty():
+            wait = False
+            match inbox.get():
+                case Request() as request:
+                    core.scheduler.add(request)
+                case Abort(request_id):
+                    core.scheduler.remove(request_id)
+        peer.sendall(channel.encode(core.step()))
+
+
+if __name__ == "__main__":
+    # A signal to the whole process group is the client's to act on: it may want to drain first.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    try:
+        serve(socket.socket(fileno=int(sys.argv[1])))
+    except ConnectionError:
+        sys.exit(0)
