@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from longreach_engine.config import PAGE_SIZE
 from longreach_engine.errors import RequestError
 
 MAX_LOGPROBS = 20
@@ -119,3 +120,7 @@ class EngineInfo:
     device: str
     dtype: str
     kernels: str
+
+    @property
+    def kv_tokens(self) -> int:
+        return self.pages * PAGE_SIZE

@@ -1,0 +1,1 @@
+"""Longreach over HTTP: text, the OpenAI-style API, metrics and the command line."""

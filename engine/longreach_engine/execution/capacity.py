@@ -19,12 +19,15 @@ def _size(count: float) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.3g} MiB"
 
 
-def size_capacity(config: EngineConfig, shape: ModelShape, window: int, number_size: int, free: int) -> Capacity:
+def size_capacity(
+    config: EngineConfig, shape: ModelShape, window: int, number_size: int, free: int
+) -> Capacity:
     weights, page = shape.weights * number_size, shape.kv_per_token * PAGE_SIZE * number_size
     room = free - weights - _WORKING_MEMORY
     if room < page:
+        least = weights + _WORKING_MEMORY + page
         raise StartupError(
-            f"The model needs {_size(weights + _WORKING_MEMORY + page)} of memory, but {_size(free)} is free. "
+            f"The model needs {_size(least)} of memory, but {_size(free)} is free. "
             "Free some, or choose a smaller model."
         )
     if config.kv_memory and config.kv_memory > room:

@@ -18,7 +18,7 @@ class Spans:
     def positions(self) -> NDArray[np.int32]:
         first_rows = np.cumsum(self.counts, dtype=np.int32) - self.counts
         shifts = np.repeat(self.starts - first_rows, self.counts)
-        return shifts + np.arange(len(shifts), dtype=np.int32)
+        return np.asarray(shifts + np.arange(len(shifts)), np.int32)
 
 
 @dataclass(frozen=True)

@@ -103,11 +103,15 @@ class ReferenceKernels:
     def vocabulary(self, embedding: Tensor, head: Tensor | None, norm: Norm) -> Vocabulary[Tensor]:
         table, normed = self._keep(embedding), self._norm(norm)
         scorer = table if head is None else self._keep(head)
-        return Vocabulary(lambda tokens: table[tokens], lambda x: functional.linear(normed(x), scorer).float())
+        return Vocabulary(
+            lambda tokens: table[tokens], lambda x: functional.linear(normed(x), scorer).float()
+        )
 
     def kv_memory(self, pages: int) -> Callable[[Batch], _Step]:
         shape = self._shape
-        kv = torch.empty(shape.layers, 2, pages * PAGE_SIZE, shape.kv_heads, shape.head_size, dtype=self._dtype)
+        kv = torch.empty(
+            shape.layers, 2, pages * PAGE_SIZE, shape.kv_heads, shape.head_size, dtype=self._dtype
+        )
         return lambda batch: _Step(batch, kv, shape)
 
     def _keep(self, weight: Tensor) -> Tensor:

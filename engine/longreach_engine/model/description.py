@@ -7,7 +7,7 @@ from transformers import LlamaConfig
 
 from longreach_engine.config import ModelShape
 from longreach_engine.errors import StartupError
-from longreach_engine.model.files import read_json
+from longreach_engine.jsonfile import read_json
 from longreach_engine.positions.checkpoint import Rotary, read_rotary
 
 # Settings that change the arithmetic, each with the values that the decoder implements.
@@ -64,9 +64,8 @@ def _describe(config: LlamaConfig, folder: Path) -> Description:
         raise ValueError(f"{shape.heads} heads do not divide among {shape.kv_heads} key-value heads.")
 
     # A chat model's end-of-turn token is often named in generation_config.json alone.
-    generation = folder / "generation_config.json"
     eos_tokens: set[int | None] = set()
-    for source in (values, read_json(generation) if generation.exists() else {}):
+    for source in (values, read_json(folder / "generation_config.json", optional=True)):
         named = source.get("eos_token_id")
         eos_tokens.update(named if isinstance(named, list) else [named])
     return Description(

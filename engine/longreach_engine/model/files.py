@@ -1,28 +1,16 @@
 """A checkpoint's files, in a folder or on the Hugging Face hub."""
 
-import json
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from longreach_engine.errors import StartupError
+from longreach_engine.jsonfile import read_json
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 _SMALL_FILES = ["config.json", "generation_config.json", _INDEX, "tokenizer*.json", "special_tokens_map.json"]
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise StartupError(f"Cannot read {path}: {error.strerror}. Is this a model's folder?") from None
-    except ValueError as error:
-        raise StartupError(f"{path} is not valid JSON: {error}.") from None
-    if not isinstance(content, dict):
-        raise StartupError(f"{path} does not hold a JSON object.")
-    return content
 
 
 def fetch_description(model: str) -> Path:
@@ -30,7 +18,7 @@ def fetch_description(model: str) -> Path:
     folder = Path(model).expanduser()
     if folder.is_dir():
         return folder
-    with hub.utils.disable_progress_bars():
+    with disable_progress_bars():
         return _download(model, [*_SMALL_FILES, "chat_template.jinja"], revision=None)
 
 

@@ -44,4 +44,6 @@ class FileWeights:
     def check_all_taken(self) -> None:
         """A tensor that nothing reads means a model other than the one that would be served."""
         if unused := [name for name in self._unread if not name.endswith("rotary_emb.inv_freq")]:
-            raise StartupError(f"The checkpoint has the tensor {min(unused)}, which its config does not explain.")
+            raise StartupError(
+                f"The checkpoint has the tensor {min(unused)}, which its config does not explain."
+            )

@@ -26,4 +26,6 @@ class Angles:
         angles = np.array([self.frequencies(tier) for tier in tiers]).repeat(counts, axis=0)
         angles *= positions[:, None]
         amplitude = self._rotary.amplitude
-        return (np.cos(angles) * amplitude).astype(np.float32), (np.sin(angles) * amplitude).astype(np.float32)
+        return (np.cos(angles) * amplitude).astype(np.float32), (np.sin(angles) * amplitude).astype(
+            np.float32
+        )

@@ -36,7 +36,7 @@ def _linear(frequencies: Frequencies, window: int, settings: Settings) -> Rotary
 
 def _interpolate(frequencies: Frequencies, factor: float, share: Frequencies) -> Frequencies:
     """Move each frequency toward frequency / factor, by its share clipped to [0, 1]."""
-    return frequencies * (1 + share.clip(0, 1) * (1 / factor - 1))
+    return np.multiply(frequencies, 1 + np.clip(share, 0, 1) * (1 / factor - 1), dtype=np.float64)
 
 
 def _llama3(frequencies: Frequencies, window: int, settings: Settings) -> Rotary:
@@ -57,7 +57,10 @@ def _yarn(frequencies: Frequencies, window: int, settings: Settings) -> Rotary:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
     # Checkpoints were trained with a ramp over the pair's index, not over its number of turns.
-    first, last = pair_that_makes(settings.get("beta_fast") or 32), pair_that_makes(settings.get("beta_slow") or 1)
+    first, last = (
+        pair_that_makes(settings.get("beta_fast") or 32),
+        pair_that_makes(settings.get("beta_slow") or 1),
+    )
     if settings.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
@@ -85,7 +88,9 @@ def read_rotary(settings: Settings, head_size: int, max_positions: int) -> Rotar
     """`settings` is a config's `rope_parameters`, as transformers normalises them."""
     kind = settings["rope_type"]
     if kind not in _TYPES:
-        raise StartupError(f"RoPE type {kind!r} is not supported; the supported ones are {', '.join(_TYPES)}.")
+        raise StartupError(
+            f"RoPE type {kind!r} is not supported; the supported ones are {', '.join(_TYPES)}."
+        )
     build, known = _TYPES[kind]
     unknown = {name for name, value in settings.items() if value is not None} - known - _COMMON
     if settings.get("partial_rotary_factor") not in (None, 1):

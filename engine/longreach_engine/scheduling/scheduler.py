@@ -43,7 +43,9 @@ class Scheduler:
     def plan(self) -> Plan:
         preemptions = self._queues.make_room()
         self._report = StepReport(admissions=self._queues.admit(), preemptions=preemptions)
-        counts = share_step(self._queues.running, self._clock, self._config.max_step_tokens, next(self._steps))
+        counts = share_step(
+            self._queues.running, self._clock, self._config.max_step_tokens, next(self._steps)
+        )
         return [sequence.chunk(tokens) for sequence, tokens in counts.items()]
 
     def advance(self, plan: Plan, samples: Samples) -> StepReport:
@@ -68,7 +70,10 @@ class Scheduler:
         elif (tier := self._tiers.of(sequence.length)) != sequence.tier:
             # Every key changes with the scale, so the sequence starts over, as if preempted.
             self._queues.remove(sequence)
-            sequence.tier, sequence.chain = tier, self._cache.chain(sequence.chain.tokens, tier, request.namespace)
+            sequence.tier, sequence.chain = (
+                tier,
+                self._cache.chain(sequence.chain.tokens, tier, request.namespace),
+            )
             self._queues.enqueue(sequence)
         token, logprobs = (sample.token, sample.logprobs) if sample else (-1, None)
         return Output(request.id, token, logprobs, reason, sequence.cached_tokens or 0, scale)

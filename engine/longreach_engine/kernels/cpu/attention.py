@@ -36,6 +36,9 @@ from longreach_engine.kernels.cpu.vectors import (
     Vector,
     address,
     any_above,
+    as_bool,
+    as_float,
+    as_int,
     exp2,
     fetch_add,
     lane_max,
@@ -55,7 +58,9 @@ _BLOCK_HEADS, _BLOCK_SCORES, _BLOCK_LANES = (BLOCK_ROWS * n for n in (MAX_HEAD_S
 
 
 @routine
-def _merge(out: Pointer, lse: Pointer, other: Pointer, other_scale: float, other_lse: float, size: int) -> None:
+def _merge(
+    out: Pointer, lse: Pointer, other: Pointer, other_scale: float, other_lse: float, size: int
+) -> None:
     """Fold attention over further keys, whose output is `other * other_scale`, into (out, lse)."""
     if other_lse <= _NOTHING:
         return
@@ -117,7 +122,7 @@ def _attend_segment(
         next_keys = address(kv[head, table[min(index + 1, len(table) - 1)], 0])
         start = index * PAGE_SIZE
         shape = rows, PAGE_SIZE, size // 2
-        multiply((scores, PAGE_SIZE), (queries, size), (keys, 2 * PAGE_SIZE), shape, np.bool_(False), values)
+        multiply((scores, PAGE_SIZE), (queries, size), (keys, 2 * PAGE_SIZE), shape, as_bool(False), values)
         if positions[0] < start + PAGE_SIZE - 1:
             for row in range(rows):
                 for token in range(max(0, positions[row] + 1 - start), PAGE_SIZE):
@@ -134,12 +139,12 @@ def _attend_segment(
             store(total, load(total) + added)
 
         shape = rows, size, min(PAGE_SIZE, positions[rows - 1] + 2 - start) // 2
-        multiply((mixed, size), (weights, PAGE_SIZE), (values, 2 * size), shape, np.bool_(True), next_keys)
+        multiply((mixed, size), (weights, PAGE_SIZE), (values, 2 * size), shape, as_bool(True), next_keys)
 
     for row in range(rows):
         mass = lane_sum(load(totals + row * LANES))
-        own_lse = np.float32(references[row] + np.log2(mass))
-        _merge(out + row * size, lse + row, mixed + row * size, np.float32(1 / mass), own_lse, size)
+        own_lse = as_float(references[row] + np.log2(mass))
+        _merge(out + row * size, lse + row, mixed + row * size, as_float(1 / mass), own_lse, size)
 
 
 @routine
@@ -147,7 +152,7 @@ def _run_task(
     qkv: Floats, token_positions: Ints, kv: BFloats, tables: Ints, task: Ints, head: int, group: int,
     partials: Floats, lses: Floats,
 ) -> None:  # fmt: skip
-    rows, size = np.int64(task[ROWS]), partials.shape[2]
+    rows, size = as_int(task[ROWS]), partials.shape[2]
     queries, positions = scratch(_BLOCK_HEADS, np.uint16), scratch(BLOCK_ROWS, np.int64)
     out, lse = address(partials[head, task[PARTIAL]]), address(lses[head]) + task[PARTIAL]
     scale = math.log2(math.e) / math.sqrt(size)
@@ -160,7 +165,7 @@ def _run_task(
     table = tables[task[TABLE] :]
     for first in range(task[FIRST_PAGE], task[STOP_PAGE], SEGMENT_PAGES):
         stop = min(first + SEGMENT_PAGES, task[STOP_PAGE])
-        _attend_segment(queries, positions, rows, kv, head, table, np.int64(first), np.int64(stop), out, lse)
+        _attend_segment(queries, positions, rows, kv, head, table, as_int(first), as_int(stop), out, lse)
 
 
 @routine
@@ -173,7 +178,7 @@ def _gather_block(task: Ints, head: int, group: int, partials: Floats, lses: Flo
         lse[0] = _NOTHING
         for part in range(task[PARTS]):
             at = task[PARTIAL] + part * task[ROWS] + row
-            _merge(target, lse, address(partials[head, at]), np.float32(1), lses[head, at], size)
+            _merge(target, lse, address(partials[head, at]), as_float(1), lses[head, at], size)
 
 
 @routine
@@ -186,9 +191,9 @@ def _work(
     group = out.shape[1] // partials.shape[2] // kv_heads
     while True:
         job = fetch_add(address(counters), 1)
-        head, index = job // len(tasks), job % len(tasks)
-        if head >= kv_heads:
+        if job >= kv_heads * len(tasks):
             return
+        head, index = job // len(tasks), job % len(tasks)
         task = tasks[index]
         _run_task(qkv, positions, kv, tables, task, head, group, partials, lses)
         part = task[FIRST_PAGE] // SEGMENT_PAGES

@@ -96,7 +96,9 @@ class NumbaKernels:
     def residual_projection(self, dense: Dense) -> Callable[[Floats, Floats], Floats]:
         return self._pack([dense], None, ADD).into
 
-    def vocabulary(self, embedding: torch.Tensor, head: torch.Tensor | None, norm: Norm) -> Vocabulary[Floats]:
+    def vocabulary(
+        self, embedding: torch.Tensor, head: torch.Tensor | None, norm: Norm
+    ) -> Vocabulary[Floats]:
         table = self._pack([Dense(embedding)], norm, REPLACE)
         scorer = table if head is None else self._pack([Dense(head)], norm, REPLACE)
         size = len(embedding)
@@ -130,4 +132,6 @@ class NumbaKernels:
                 bias[:, index] = torch.nn.functional.pad(part.bias, (0, padding)).view(panels, span)
         gain = np.empty(0, np.float32) if norm is None else norm.weight.float().numpy().copy()
         epsilon = 0.0 if norm is None else norm.epsilon
-        return _Linear(weights, bias.flatten().numpy(), gain, epsilon, ending, outputs + -outputs % LANES, self._threads)
+        return _Linear(
+            weights, bias.flatten().numpy(), gain, epsilon, ending, outputs + -outputs % LANES, self._threads
+        )

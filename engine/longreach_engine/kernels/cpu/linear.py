@@ -17,6 +17,7 @@ from longreach_engine.kernels.cpu.product import TILE_ROWS, multiply
 from longreach_engine.kernels.cpu.vectors import (
     Pointer,
     address,
+    as_int,
     exp2,
     lane_sum,
     load,
@@ -55,7 +56,9 @@ def _round_row(x: Floats, norm: Floats, epsilon: float, rounded: BFloats, row: i
 
 
 @routine
-def _finish_block(totals: Pointer, bias: Floats, ending: int, out: Floats, row: int, rows: int, panel: int) -> None:
+def _finish_block(
+    totals: Pointer, bias: Floats, ending: int, out: Floats, row: int, rows: int, panel: int
+) -> None:
     width = out.shape[1]
     span = PANEL // 2 if ending == GATE else PANEL
     offsets = address(bias) + panel * PANEL
@@ -90,7 +93,9 @@ def _multiply_share(
             left = address(x) + (row * width + 2 * step)
             right = address(weights) + (panel * pairs + step) * 2 * PANEL
             upcoming = right + steps * 2 * PANEL
-            multiply((totals, PANEL), (left, width), (right, 2 * PANEL), (height, PANEL, steps), step > 0, upcoming)
+            multiply(
+                (totals, PANEL), (left, width), (right, 2 * PANEL), (height, PANEL, steps), step > 0, upcoming
+            )
         _finish_block(totals, bias, ending, out, row, height, panel)
 
 
@@ -112,6 +117,6 @@ def linear(
             _round_row(x, norm, epsilon, rounded, row)
     else:
         for row in prange(len(x)):
-            _round_row(x, norm, epsilon, rounded, np.int64(row))
+            _round_row(x, norm, epsilon, rounded, as_int(row))
     for thread in prange(threads):
-        _multiply_share(rounded, weights, bias, ending, out, np.int64(thread), threads)
+        _multiply_share(rounded, weights, bias, ending, out, as_int(thread), threads)

@@ -13,7 +13,15 @@ from longreach_engine.kernels.cpu.compiler import kernel, routine
 from longreach_engine.kernels.cpu.instructions import LANES
 from longreach_engine.kernels.cpu.linear import FEW_ROWS
 from longreach_engine.kernels.cpu.memory import BFloats, Floats, Ints
-from longreach_engine.kernels.cpu.vectors import Pointer, address, load, scratch, store, store_bfloat16
+from longreach_engine.kernels.cpu.vectors import (
+    Pointer,
+    address,
+    as_int,
+    load,
+    scratch,
+    store,
+    store_bfloat16,
+)
 
 MAX_HEAD_SIZE = 256
 
@@ -60,10 +68,10 @@ def _store_token(qkv: Floats, cos: Floats, sin: Floats, slots: Ints, kv: BFloats
 
 @kernel
 def rotate_and_store(qkv: Floats, cos: Floats, sin: Floats, slots: Ints, kv: BFloats) -> None:
-    """qkv: [tokens, (heads + 2 KV heads) * head size], rotated in place; cos, sin: [tokens, head size / 2]."""
+    """qkv: [tokens, (heads + 2 KV heads) * head size], rotated in place; cos, sin: [tokens, size / 2]."""
     if len(qkv) < FEW_ROWS:
         for row in range(len(qkv)):
             _store_token(qkv, cos, sin, slots, kv, row)
     else:
         for row in prange(len(qkv)):
-            _store_token(qkv, cos, sin, slots, kv, np.int64(row))
+            _store_token(qkv, cos, sin, slots, kv, as_int(row))

@@ -43,7 +43,7 @@ def _emit_tile(builder: ir.IRBuilder, rows: int, width: int, column: ir.Value, o
     homes = [element(out, _INDEX(row), offset) for row in range(rows) for offset in offsets]
     totals = [cgutils.alloca_once_value(builder, isa.FLOATS(0.0)) for _ in homes]
 
-    upcoming, turn, turns = [ahead[0], right[1]], *ahead[1:]
+    upcoming, turn, turns = [ahead[0], right[1]], ahead[1], ahead[2]
     due = cgutils.alloca_once_value(builder, turn)
     with cgutils.for_range(builder, steps) as loop:
         with builder.if_then(builder.icmp_signed("==", loop.index, builder.load(due))):

@@ -19,7 +19,9 @@ def plan_tasks(spans: Spans, kv_heads: int, group: int, threads: int) -> tuple[I
     """Return the tasks of one KV head, and the number of result rows that they need."""
     tasks = []
     first_row = partial = 0
-    for start, count, table in zip(spans.starts.tolist(), spans.counts.tolist(), spans.offsets.tolist(), strict=True):
+    for start, count, table in zip(
+        spans.starts.tolist(), spans.counts.tolist(), spans.offsets.tolist(), strict=True
+    ):
         rows = count * group
         blocks = -(-rows // BLOCK_ROWS)
         split = blocks * kv_heads < _TASKS_PER_THREAD * threads

@@ -58,6 +58,10 @@ maximum = _primitive(_vector, isa.maximum, _vector, _vector)
 any_above = _primitive(types.boolean, _any_above, _vector, types.float32)
 lane_sum = _primitive(types.float32, lambda builder, x: isa.fold(builder, x, ir.IRBuilder.fadd), _vector)
 lane_max = _primitive(types.float32, lambda builder, x: isa.fold(builder, x, isa.maximum), _vector)
+# Numba compiles a function again for each literal and each width of number. These make them alike.
+as_int, as_float, as_bool = (
+    _primitive(kind, lambda _, x: x, kind) for kind in (types.int64, types.float32, types.boolean)
+)
 # Add to an int64 that threads share, and return what it held.
 fetch_add = _primitive(
     types.int64, lambda builder, at, step: builder.atomic_rmw("add", at, step, "acq_rel"), None, types.int64
@@ -91,7 +95,9 @@ def _address(_: Any, array: Any) -> Any:
 
 
 def _advance(_: Any, pointer: Any, count: Any) -> Any:
-    return pointer(pointer, types.intp), lambda _, builder, __, operands: builder.gep(operands[0], operands[1:])
+    return pointer(pointer, types.intp), lambda _, builder, __, operands: builder.gep(
+        operands[0], operands[1:]
+    )
 
 
 def _scratch(_: Any, count: Any, kind: Any) -> Any:

@@ -1,0 +1,1 @@
+"""One module for each endpoint, and what they share."""

@@ -1,0 +1,62 @@
+"""Every failure in OpenAI's shape."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from longreach_engine import ContextOverflowError, EngineError, RequestError
+
+
+class UnknownModelError(RequestError):
+    def __init__(self, asked: str, served: str) -> None:
+        super().__init__(
+            f"The model {asked[:200]!r} does not exist here. This server has {served!r}.", "model"
+        )
+
+
+HANDLED = (RequestError, RequestValidationError, HTTPException, EngineError, Exception)
+
+
+def describe(error: Exception) -> tuple[int, dict[str, Any]]:
+    """The status and the body for an error."""
+    status, message, param, code = 400, str(error), None, None
+    match error:
+        case ContextOverflowError():
+            param, code = error.field, "context_length_exceeded"
+        case UnknownModelError():
+            status, param, code = 404, error.field, "model_not_found"
+        case RequestError():
+            param = error.field
+        case RequestValidationError():
+            message, param = _explain(error.errors()[0])
+        case HTTPException():
+            status, message = error.status_code, error.detail
+        case EngineError():
+            status = 500
+        case _:
+            status, message = 500, "The server failed; its log has the cause."
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def _explain(fault: Mapping[str, Any]) -> tuple[str, str | None]:
+    path = [str(part) for part in fault["loc"][1:] if not str(part).startswith("as ")]
+    if fault["type"] == "json_invalid":
+        return f"The body is not valid JSON: {fault['ctx']['error']} at character {path[0]}.", None
+    if not path:
+        return "The body must be a JSON object, sent with Content-Type: application/json.", None
+    return f"{'.'.join(path)}: {fault['msg'].removeprefix('Value error, ')}.", path[0]
+
+
+def error_response(error: Exception) -> Response:
+    status, body = describe(error)
+    headers = error.headers if isinstance(error, HTTPException) else None
+    return Response(json.dumps(body), status, headers, "application/json")
+
+
+async def handle(_: Request, error: Exception) -> Response:
+    return error_response(error)

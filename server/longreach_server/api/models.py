@@ -1,0 +1,33 @@
+"""GET /v1/models"""
+
+from typing import Any
+
+from fastapi import APIRouter, Request
+
+from longreach_server.api.errors import UnknownModelError
+from longreach_server.generation import Service
+
+router = APIRouter()
+
+
+def _card(service: Service) -> dict[str, Any]:
+    return {
+        "id": service.model,
+        "object": "model",
+        "created": service.started,
+        "owned_by": "longreach",
+        "max_model_len": service.engine.info.limit,
+    }
+
+
+@router.get("/v1/models")
+async def list_models(http: Request) -> dict[str, Any]:
+    return {"object": "list", "data": [_card(http.app.state.service)]}
+
+
+@router.get("/v1/models/{model:path}")
+async def retrieve_model(model: str, http: Request) -> dict[str, Any]:
+    service: Service = http.app.state.service
+    if model != service.model:
+        raise UnknownModelError(model, service.model)
+    return _card(service)

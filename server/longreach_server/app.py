@@ -1,0 +1,59 @@
+"""The HTTP application, and running it beside an engine."""
+
+import asyncio
+import gc
+import socket
+import sys
+
+import uvicorn
+from fastapi import FastAPI
+
+from longreach_engine import Engine, EngineError
+from longreach_server.api import chat, completions, errors, models, status
+from longreach_server.api.limits import BodyLimit
+from longreach_server.generation import Service, Truncation
+
+_DRAIN_SECONDS = 30
+_IDLE_SECONDS = 75  # longer than clients keep an idle connection, so that they close it first
+
+
+def create_app(service: Service) -> FastAPI:
+    app = FastAPI(title="Longreach", docs_url=None, redoc_url=None)
+    app.state.service = service
+    for endpoint in (completions, chat, models, status):
+        app.include_router(endpoint.router)
+    for kind in errors.HANDLED:
+        app.add_exception_handler(kind, errors.handle)
+    app.add_middleware(BodyLimit)
+    return app
+
+
+async def run(model: str, engine: Engine, truncation: Truncation, listener: socket.socket) -> None:
+    """Serve until a signal comes or the engine stops."""
+    async with engine:
+        config = uvicorn.Config(
+            create_app(Service(model, engine, truncation)),
+            log_level="warning",
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            timeout_keep_alive=_IDLE_SECONDS,
+            timeout_graceful_shutdown=_DRAIN_SECONDS,
+        )
+        server = uvicorn.Server(config)
+        watch = asyncio.create_task(engine.stopped.wait())
+        watch.add_done_callback(lambda _: setattr(server, "should_exit", True))
+        gc.freeze()
+        print(_ready_line(model, engine, listener), file=sys.stderr)
+        await server.serve([listener])
+        if engine.stopped.is_set():
+            raise EngineError("The engine's process died.")
+
+
+def _ready_line(model: str, engine: Engine, listener: socket.socket) -> str:
+    info, (host, port) = engine.info, listener.getsockname()[:2]
+    return (
+        f"Serving {model} at http://{f'[{host}]' if ':' in host else host}:{port}/v1 "
+        f"(window {info.window}, limit {info.limit}, KV for {info.kv_tokens} tokens; "
+        f"{info.dtype} on {info.device}, {info.kernels} kernels)"
+    )

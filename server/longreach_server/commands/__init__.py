@@ -1,0 +1,13 @@
+"""The `longreach` command."""
+
+import typer
+
+from longreach_server.commands.serve import serve
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(serve)
+
+
+@app.callback()
+def main() -> None:
+    """A long-context LLM inference server."""

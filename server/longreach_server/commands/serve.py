@@ -1,0 +1,99 @@
+"""`longreach serve`"""
+
+import errno
+import os
+import socket
+import sys
+from typing import Annotated, Any, Literal
+
+import typer
+import uvloop
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
+from longreach_engine import Engine, EngineConfig, EngineError, StartupError
+from longreach_engine.config import Device, DType, KernelChoice, RopeChoice
+
+
+def _flag(name: str, meaning: str, **settings: Any) -> Any:
+    return typer.Option(
+        f"--{name}", envvar=f"LONGREACH_{name.upper().replace('-', '_')}", help=meaning, **settings
+    )
+
+
+def _bytes(size: str) -> int:
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(size))
+    except ValidationError:
+        raise typer.BadParameter(f"{size!r} is not a size such as 512MiB or 4GB.") from None
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """Take the port before anything slow. Early connections wait until the model is ready."""
+    try:
+        return socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
+        )
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise StartupError(
+                f"Port {port} is taken. Stop what holds it, or choose another with --port."
+            ) from None
+        raise StartupError(
+            f"Cannot listen on {host}:{port}: {error.strerror}. Check --host and --port."
+        ) from None
+
+
+def serve(
+    model: Annotated[str, typer.Argument(envvar="LONGREACH_MODEL", help="A Hugging Face name, or a folder.")],
+    host: Annotated[str, _flag("host", "The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, _flag("port", "0 takes any free port.", min=0, max=65535)] = 8000,
+    device: Annotated[Device, _flag("device", "Where the model runs.")] = "auto",
+    dtype: Annotated[DType, _flag("dtype", "The type of weights and KV; auto is bfloat16.")] = "auto",
+    kernels: Annotated[KernelChoice, _flag("kernels", "auto takes the fastest that can run.")] = "auto",
+    threads: Annotated[int | None, _flag("threads", "CPU threads.", show_default="usable cores")] = None,
+    max_context: Annotated[
+        int | None, _flag("max-context", "The limit on prompt plus reply.", show_default="twice the window")
+    ] = None,
+    rope: Annotated[RopeChoice, _flag("rope", "The position rule past the window.")] = "dynamic-ntk",
+    rope_factor: Annotated[
+        float | None, _flag("rope-factor", "Dynamic NTK's factor.", show_default="2")
+    ] = None,
+    truncation: Annotated[
+        Literal["auto", "disabled"], _flag("truncation", "Whether to cut or refuse an overlong prompt.")
+    ] = "auto",
+    kv_memory: Annotated[
+        int | None,
+        _flag(
+            "kv-memory",
+            "Memory for KV, such as 4GiB.",
+            parser=_bytes,
+            metavar="SIZE",
+            show_default="from what is free",
+        ),
+    ] = None,
+    step_time: Annotated[
+        float, _flag("step-time", "Seconds that a step aims to take while it reads prompts.")
+    ] = EngineConfig.step_time,
+) -> None:
+    """Serve a model over an OpenAI-style API."""
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the engine's
+    try:
+        config = EngineConfig(
+            model=model,
+            device=device,
+            dtype=dtype,
+            kernels=kernels,
+            threads=threads,
+            max_context=max_context,
+            rope=rope,
+            rope_factor=rope_factor,
+            kv_memory=kv_memory,
+            step_time=step_time,
+        )
+        with _listen(host, port) as listener:
+            engine = Engine(config)
+            from longreach_server.app import run  # slow to import, so the engine loads meanwhile
+
+            uvloop.run(run(model, engine, truncation, listener))
+    except (StartupError, EngineError) as error:
+        sys.exit(f"longreach: {error}")
