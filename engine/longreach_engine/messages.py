@@ -47,6 +47,11 @@ class Sampling:
                 allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
                 raise RequestError(f"{name} must be {allowed}, not {value}.", name)
 
+    @property
+    def greedy(self) -> bool:
+        """Whether only the likeliest token can be drawn. Dividing by a tinier temperature overflows."""
+        return self.temperature < 1e-5 or self.top_k == 1 or self.top_p == 0
+
 
 @dataclass(frozen=True)
 class Request:

@@ -1,17 +1,24 @@
 """The engine's process: `python -m longreach_engine.worker FD`, started by the client."""
 
+import contextlib
 import gc
 import os
 import signal
 import socket
 import sys
 import threading
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING
 
 from longreach_engine import channel
 from longreach_engine.config import EngineConfig
 from longreach_engine.errors import StartupError
 from longreach_engine.messages import Abort, Request
+
+if TYPE_CHECKING:
+    from longreach_engine.core import Core
+
+_FOLLOW_UP_SECONDS = 0.05  # after a reply, another request often comes at once
 
 
 def _listen(peer: socket.socket, inbox: "SimpleQueue[object]") -> None:
@@ -23,6 +30,22 @@ def _listen(peer: socket.socket, inbox: "SimpleQueue[object]") -> None:
                 inbox.put(message)
     finally:
         os._exit(0)
+
+
+def _await_message(core: "Core", inbox: "SimpleQueue[object]") -> object:
+    with contextlib.suppress(Empty):
+        return inbox.get(timeout=_FOLLOW_UP_SECONDS)
+    while inbox.empty() and core.runner.memory.prepare():
+        pass
+    return inbox.get()
+
+
+def _apply(message: object, core: "Core") -> None:
+    match message:
+        case Request():
+            core.scheduler.add(message)
+        case Abort():
+            core.scheduler.remove(message.id)
 
 
 def serve(peer: socket.socket) -> None:
@@ -42,14 +65,10 @@ def serve(peer: socket.socket) -> None:
     gc.freeze()  # a collection that walked torch's modules would stall a step
     peer.sendall(channel.encode(core.info))
     while True:
-        wait = core.scheduler.idle
-        while wait or not inbox.empty():
-            wait = False
-            match inbox.get():
-                case Request() as request:
-                    core.scheduler.add(request)
-                case Abort(request_id):
-                    core.scheduler.remove(request_id)
+        if core.scheduler.idle:
+            _apply(_await_message(core, inbox), core)
+        while not inbox.empty():
+            _apply(inbox.get(), core)
         peer.sendall(channel.encode(core.step()))
 
 

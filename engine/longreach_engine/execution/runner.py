@@ -1,7 +1,6 @@
 """Running a plan through the model."""
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic
 
@@ -11,7 +10,7 @@ import torch
 from longreach_engine.config import PAGE_SIZE
 from longreach_engine.execution.sampling import sample
 from longreach_engine.kernels.batch import Batch, Spans
-from longreach_engine.kernels.interface import Rows, Step
+from longreach_engine.kernels.interface import KVMemory, Rows
 from longreach_engine.model.decoder import Decoder
 from longreach_engine.plan import Plan, Samples
 from longreach_engine.positions.angles import Angles
@@ -33,7 +32,7 @@ def build_batch(plan: Plan, angles: Angles) -> Batch:
 @dataclass(frozen=True)
 class Runner(Generic[Rows]):
     decoder: Decoder[Rows]
-    bind: Callable[[Batch], Step[Rows]]  # to the KV memory
+    memory: KVMemory[Rows]
     angles: Angles
 
     @torch.inference_mode()
@@ -41,7 +40,7 @@ class Runner(Generic[Rows]):
         if not plan:
             return Samples({}, 0.0)
         started = time.perf_counter()
-        logits = self.decoder.forward(self.bind(build_batch(plan, self.angles)))
+        logits = self.decoder.forward(self.memory.bind(build_batch(plan, self.angles))).numpy()
         draws = [(chunk.request_id, chunk.draw) for chunk in plan if chunk.draw]
         samples = {request: sample(row, draw) for (request, draw), row in zip(draws, logits, strict=True)}
         return Samples(samples, time.perf_counter() - started)

@@ -3,36 +3,36 @@
 import math
 import random
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
 from longreach_engine.messages import Logprobs
 from longreach_engine.plan import Draw, Sample
 
-_GREEDY_BELOW = 1e-5  # temperatures whose inverse would overflow the logits
+Floats = NDArray[np.float32]
+
 _BLOCK = 256
 
 
-def sample(logits: Tensor, draw: Draw) -> Sample | None:
-    """logits: [vocabulary], in float32. Returns None if the model produced NaN or infinity."""
-    peak = logits.amax().item()
-    if not math.isfinite(peak):
+def sample(logits: Floats, draw: Draw) -> Sample | None:
+    """logits: [vocabulary]. Returns None if the model produced NaN or infinity."""
+    token = int(logits.argmax())  # finds a NaN if there is one
+    if not math.isfinite(logits[token]):
         return None
-    sampling = draw.sampling
-    if sampling.temperature < _GREEDY_BELOW or sampling.top_k == 1 or sampling.top_p == 0:
-        token = int(logits.numpy().argmax())
-    else:
-        weights = (logits - peak).div_(sampling.temperature).exp_()
+    sampling, gaps = draw.sampling, logits - logits[token]
+    if not sampling.greedy:
+        weights = gaps if sampling.temperature == 1 else gaps / sampling.temperature
+        weights = np.exp(weights)
         floor = sampling.min_p
         if 0 < sampling.top_k < len(weights):
-            floor = max(floor, weights.topk(sampling.top_k, sorted=False).values.min().item())
+            floor = max(floor, np.partition(weights, -sampling.top_k)[-sampling.top_k])
         if floor:
-            weights.masked_fill_(weights < floor, 0)
+            weights *= weights >= floor
         token = _pick_from_nucleus(weights, sampling.top_p, random.Random(draw.seed))
-    return Sample(token, None if sampling.logprobs is None else _logprobs(logits, token, sampling.logprobs))
+    return Sample(token, None if sampling.logprobs is None else _logprobs(gaps, token, sampling.logprobs))
 
 
-def _pick_from_nucleus(weights: Tensor, top_p: float, rng: random.Random) -> int:
+def _pick_from_nucleus(weights: Floats, top_p: float, rng: random.Random) -> int:
     """Draw until a token lies in the nucleus, which is when those above it hold less than `top_p`.
 
     A rejection also rules out every token that is no likelier, about half the remaining mass, and
@@ -40,30 +40,29 @@ def _pick_from_nucleus(weights: Tensor, top_p: float, rng: random.Random) -> int
     """
     if top_p == 1:
         return _pick(weights, rng)
-    bound = top_p * weights.sum().item()
+    bound = top_p * float(weights.sum())
     while True:
         token = _pick(weights, rng)
-        weights = torch.threshold(weights, weights[token].item(), 0)
-        above = weights.sum().item()
-        if above < bound or above == 0:
+        weights *= weights > weights[token]
+        if float(weights.sum()) < bound:
             return token
 
 
-def _pick(weights: Tensor, rng: random.Random) -> int:
+def _pick(weights: Floats, rng: random.Random) -> int:
     """Draw a block by its total and then a token in it: a running sum over all would be far slower."""
 
-    def index_by(masses: Tensor) -> int:
-        running = masses.numpy().cumsum(dtype=float)
+    def index_by(masses: Floats) -> int:
+        running = masses.cumsum(dtype=float)
         return int(running.searchsorted((1 - rng.random()) * running[-1]))
 
-    if spare := -len(weights) % _BLOCK:
-        weights = torch.nn.functional.pad(weights, (0, spare))
-    blocks = weights.view(-1, _BLOCK)
-    block = index_by(blocks.sum(1))
-    return block * _BLOCK + index_by(blocks[block])
+    start = _BLOCK * index_by(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)))
+    return start + index_by(weights[start : start + _BLOCK])
 
 
-def _logprobs(logits: Tensor, token: int, count: int) -> Logprobs:
-    logprobs = logits.log_softmax(0)
-    values, tokens = logprobs.topk(min(count, len(logprobs)))
-    return Logprobs(logprobs[token].item(), tuple(zip(tokens.tolist(), values.tolist(), strict=True)))
+def _logprobs(gaps: Floats, token: int, count: int) -> Logprobs:
+    total, count = math.log(np.exp(gaps).sum()), min(count, len(gaps))
+    likeliest = gaps.argpartition(-count)[-count:].tolist() if count else []
+    top = sorted(
+        ((other, float(gaps[other]) - total) for other in likeliest), key=lambda pair: (-pair[1], pair[0])
+    )
+    return Logprobs(float(gaps[token]) - total, tuple(top))

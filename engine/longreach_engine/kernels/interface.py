@@ -62,6 +62,13 @@ class Step(Protocol[Rows]):
         """The same, for the wanted rows alone."""
 
 
+class KVMemory(Protocol[Rows]):
+    def bind(self, batch: Batch) -> Step[Rows]: ...
+
+    def prepare(self) -> bool:
+        """Use an idle moment to make later steps quicker. Returns whether there is more to do."""
+
+
 class Kernels(Protocol[Rows]):
     balance: int  # about how many operations the device does in the time that it reads a byte
 
@@ -77,5 +84,5 @@ class Kernels(Protocol[Rows]):
     def vocabulary(self, embedding: torch.Tensor, head: torch.Tensor | None, norm: Norm) -> Vocabulary[Rows]:
         """With no `head`, the embedding serves as both."""
 
-    def kv_memory(self, pages: int) -> Callable[[Batch], Step[Rows]]:
+    def kv_memory(self, pages: int) -> KVMemory[Rows]:
         """Set aside pages for every layer."""

@@ -82,6 +82,20 @@ class _Step:
         return reduce(merge, map(piece, torch.arange(int(positions[-1]) + 1).split(_BLOCK)))
 
 
+class _KVMemory:
+    def __init__(self, shape: ModelShape, pages: int, dtype: torch.dtype) -> None:
+        self._shape = shape
+        self._kv = torch.empty(
+            shape.layers, 2, pages * PAGE_SIZE, shape.kv_heads, shape.head_size, dtype=dtype
+        )
+
+    def bind(self, batch: Batch) -> _Step:
+        return _Step(batch, self._kv, self._shape)
+
+    def prepare(self) -> bool:
+        return False
+
+
 class ReferenceKernels:
     balance = 16
 
@@ -107,12 +121,8 @@ class ReferenceKernels:
             lambda tokens: table[tokens], lambda x: functional.linear(normed(x), scorer).float()
         )
 
-    def kv_memory(self, pages: int) -> Callable[[Batch], _Step]:
-        shape = self._shape
-        kv = torch.empty(
-            shape.layers, 2, pages * PAGE_SIZE, shape.kv_heads, shape.head_size, dtype=self._dtype
-        )
-        return lambda batch: _Step(batch, kv, shape)
+    def kv_memory(self, pages: int) -> _KVMemory:
+        return _KVMemory(self._shape, pages, self._dtype)
 
     def _keep(self, weight: Tensor) -> Tensor:
         return weight.to(self._dtype, copy=True)  # the original may be a view of the checkpoint's file

@@ -18,7 +18,7 @@ from longreach_engine.config import PAGE_SIZE
 from longreach_engine.kernels.cpu.compiler import kernel, routine
 from longreach_engine.kernels.cpu.instructions import LANES
 from longreach_engine.kernels.cpu.memory import BFloats, Floats, Ints
-from longreach_engine.kernels.cpu.pages import MAX_HEAD_SIZE
+from longreach_engine.kernels.cpu.pages import MAX_HEAD_SIZE, locate
 from longreach_engine.kernels.cpu.product import multiply
 from longreach_engine.kernels.cpu.tasks import (
     BLOCK_ROWS,
@@ -107,7 +107,7 @@ def _attend_segment(
     first: int, stop: int, out: Pointer, lse: Pointer,
 ) -> None:  # fmt: skip
     """Attend to pages `first` up to `stop` of a sequence's table, and merge that into (out, lse)."""
-    size = kv.shape[3] // PAGE_SIZE
+    size = kv.shape[4] // PAGE_SIZE
     scores, weights = scratch(_BLOCK_SCORES, np.float32), scratch(_BLOCK_SCORES, np.uint16)
     mixed, totals = scratch(_BLOCK_HEADS, np.float32), scratch(_BLOCK_LANES, np.float32)
     references = scratch(BLOCK_ROWS, np.float32)
@@ -118,8 +118,8 @@ def _attend_segment(
         store(mixed + at, splat(0.0))
 
     for index in range(first, stop):
-        keys, values = address(kv[head, table[index], 0]), address(kv[head, table[index], 1])
-        next_keys = address(kv[head, table[min(index + 1, len(table) - 1)], 0])
+        keys, values = locate(kv, table[index], head)
+        next_keys, _ = locate(kv, table[min(index + 1, len(table) - 1)], head)
         start = index * PAGE_SIZE
         shape = rows, PAGE_SIZE, size // 2
         multiply((scores, PAGE_SIZE), (queries, size), (keys, 2 * PAGE_SIZE), shape, as_bool(False), values)
@@ -187,7 +187,7 @@ def _work(
     counters: NDArray[np.int64], out: Floats,
 ) -> None:  # fmt: skip
     """Take tasks until none is left. Whoever ends a block's last task gathers the block."""
-    kv_heads = len(kv)
+    kv_heads = kv.shape[1]
     group = out.shape[1] // partials.shape[2] // kv_heads
     while True:
         job = fetch_add(address(counters), 1)
@@ -210,7 +210,7 @@ def attend(
 
     partials: [KV heads, rows of all tasks, head size] and lses: [KV heads, the same] are work space.
     """
-    counters = np.empty(1 + len(kv) * len(tasks), np.int64)
+    counters = np.empty(1 + kv.shape[1] * len(tasks), np.int64)
     for at in range(len(counters)):
         counters[at] = 0
     for _ in prange(threads):

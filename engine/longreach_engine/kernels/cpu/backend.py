@@ -12,10 +12,12 @@ from longreach_engine.kernels.batch import Batch, Spans
 from longreach_engine.kernels.cpu.attention import attend
 from longreach_engine.kernels.cpu.instructions import LANES
 from longreach_engine.kernels.cpu.linear import ADD, GATE, PANEL, REPLACE, linear
-from longreach_engine.kernels.cpu.memory import Arena, BFloats, Floats, reserve
-from longreach_engine.kernels.cpu.pages import MAX_HEAD_SIZE, rotate_and_store
+from longreach_engine.kernels.cpu.memory import Arena, BFloats, Floats, make_resident, reserve
+from longreach_engine.kernels.cpu.pages import MAX_HEAD_SIZE, RUN_PAGES, rotate_and_store
 from longreach_engine.kernels.cpu.tasks import plan_tasks
 from longreach_engine.kernels.interface import Dense, Norm, Vocabulary
+
+_RESIDENT_AHEAD = 192 << 20  # bytes of KV memory kept ready beyond what has been used
 
 
 def misfit(shape: ModelShape) -> str | None:
@@ -78,6 +80,29 @@ class _Step:
         return rows[self._batch.wanted_rows]
 
 
+class _KVMemory:
+    """Pages take memory when first written, which in a virtual machine can take longer than a step."""
+
+    def __init__(self, shape: ModelShape, pages: int, threads: int) -> None:
+        layout = -(-pages // RUN_PAGES), shape.kv_heads, RUN_PAGES, 2, PAGE_SIZE * shape.head_size
+        self._kv = [reserve(*layout) for _ in range(shape.layers)]
+        self._shape, self._threads = shape, threads
+        self._runs_used = self._pieces_resident = 0  # a piece is one layer of one run
+
+    def bind(self, batch: Batch) -> _Step:
+        self._runs_used = max(self._runs_used, int(batch.slots.max()) // (RUN_PAGES * PAGE_SIZE))
+        return _Step(batch, self._kv, self._shape, self._threads)
+
+    def prepare(self) -> bool:
+        run, layer = divmod(self._pieces_resident, len(self._kv))
+        ahead = _RESIDENT_AHEAD // (self._kv[0][0].nbytes * len(self._kv))
+        if run >= min(self._runs_used + ahead, len(self._kv[0])):
+            return False
+        make_resident(self._kv[layer][run])
+        self._pieces_resident += 1
+        return True
+
+
 class NumbaKernels:
     balance = 16
 
@@ -109,10 +134,8 @@ class NumbaKernels:
 
         return Vocabulary(embed, lambda rows: torch.from_numpy(scorer.apply(rows)[:, :size]))
 
-    def kv_memory(self, pages: int) -> Callable[[Batch], _Step]:
-        shape = self._shape
-        kv = [reserve(shape.kv_heads, pages, 2, PAGE_SIZE * shape.head_size) for _ in range(shape.layers)]
-        return lambda batch: _Step(batch, kv, shape, self._threads)
+    def kv_memory(self, pages: int) -> _KVMemory:
+        return _KVMemory(self._shape, pages, self._threads)
 
     def _pack(self, parts: list[Dense], norm: Norm | None, ending: int) -> _Linear:
         """Lay the parts side by side in each panel."""

@@ -34,6 +34,7 @@ FEW_ROWS = 16  # below this, waking the threads costs more than a pass over the 
 _BLOCK_ROWS = 16 * TILE_ROWS
 _OWN_ROWS = 4 * TILE_ROWS
 _BLOCK_STEPS = 96  # 24 KiB of weights, which stay in the first-level cache for a block's rows
+_LEAD_STEPS = 32  # how far ahead to fetch weights that are read only once
 _TOTALS = _BLOCK_ROWS * PANEL
 _LOG2_E = math.log2(math.e)
 
@@ -92,7 +93,7 @@ def _multiply_share(
             steps = min(_BLOCK_STEPS, pairs - step)
             left = address(x) + (row * width + 2 * step)
             right = address(weights) + (panel * pairs + step) * 2 * PANEL
-            upcoming = right + steps * 2 * PANEL
+            upcoming = right + (_LEAD_STEPS if height <= TILE_ROWS else steps) * 2 * PANEL
             multiply(
                 (totals, PANEL), (left, width), (right, 2 * PANEL), (height, PANEL, steps), step > 0, upcoming
             )

@@ -23,6 +23,11 @@ def reserve(*shape: int) -> BFloats:
     return np.frombuffer(space, np.uint16).reshape(shape)
 
 
+def make_resident(array: BFloats) -> None:
+    """Write to each of the system's pages, and change nothing."""
+    array.reshape(-1)[:: mmap.PAGESIZE // array.itemsize] |= 0
+
+
 class Arena:
     """Lays arrays end to end, so that small ones share huge pages."""
 

@@ -1,8 +1,9 @@
 """Rotating queries and keys, and writing keys and values into their pages.
 
-A layer's KV is [KV head][page][keys, values][PAGE_SIZE * head size] in bfloat16. Keys are
-[dimension pair][token][2] and values are [token pair][dimension][2]: each is then the right-hand
-side of `multiply` as it lies.
+A layer's KV is [run][KV head][page in the run][keys, values][PAGE_SIZE * head size] in bfloat16.
+Within a run of consecutive pages a head reads one forward stream, while the memory in use still
+grows from one end. Keys are [dimension pair][token][2] and values are [token pair][dimension][2]:
+each is then the right-hand side of `multiply` as it lies.
 """
 
 import numpy as np
@@ -24,6 +25,14 @@ from longreach_engine.kernels.cpu.vectors import (
 )
 
 MAX_HEAD_SIZE = 256
+RUN_PAGES = 16
+
+
+@routine
+def locate(kv: BFloats, page: int, head: int) -> tuple[Pointer, Pointer]:
+    """A page's keys and values."""
+    both = kv[page // RUN_PAGES, head, page % RUN_PAGES]
+    return address(both[0]), address(both[1])
 
 
 @routine
@@ -41,7 +50,7 @@ def _rotate(head: Pointer, cos: Pointer, sin: Pointer, half: int) -> None:
 
 @routine
 def _store_token(qkv: Floats, cos: Floats, sin: Floats, slots: Ints, kv: BFloats, row: int) -> None:
-    kv_heads, size, half = len(kv), kv.shape[3] // PAGE_SIZE, cos.shape[1]
+    kv_heads, size, half = kv.shape[1], kv.shape[4] // PAGE_SIZE, cos.shape[1]
     heads = qkv.shape[1] // size - 2 * kv_heads
     source = address(qkv) + row * qkv.shape[1]
     for head in range(heads + kv_heads):
@@ -55,8 +64,8 @@ def _store_token(qkv: Floats, cos: Floats, sin: Floats, slots: Ints, kv: BFloats
         for at in range(0, size, LANES):
             store_bfloat16(key + at, load(source + ((heads + head) * size + at)))
             store_bfloat16(value + at, load(source + ((heads + kv_heads + head) * size + at)))
-        keys = address(kv[head, page, 0]) + 2 * token
-        values = address(kv[head, page, 1]) + (token // 2 * 2 * size + token % 2)
+        keys, values = locate(kv, page, head)
+        keys, values = keys + 2 * token, values + (token // 2 * 2 * size + token % 2)
         for at in range(0, size, 2):
             keys[at * PAGE_SIZE], keys[at * PAGE_SIZE + 1] = key[at], key[at + 1]
         for at in range(size):
