@@ -35,13 +35,14 @@ class Sampling:
             "top_p": (0, 1),
             "top_k": (-1, math.inf),
             "min_p": (0, 1),
+            "seed": (-math.inf, math.inf),
             "logprobs": (0, MAX_LOGPROBS),
         }
         for name, (low, high) in ranges.items():
             value = getattr(self, name)
-            if value is None and name in ("max_tokens", "logprobs"):
+            if value is None and name in ("max_tokens", "seed", "logprobs"):
                 continue
-            if name in ("max_tokens", "top_k", "logprobs") and not isinstance(value, int):
+            if name in ("max_tokens", "top_k", "seed", "logprobs") and not isinstance(value, int):
                 raise RequestError(f"{name} must be a whole number, not {value!r}.", name)
             if not low <= value <= high:
                 allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"

@@ -97,5 +97,9 @@ def read_rotary(settings: Settings, head_size: int, max_positions: int) -> Rotar
         unknown.add("partial_rotary_factor")
     if unknown:
         raise StartupError(f"The RoPE setting {min(unknown)!r} is not supported with type {kind!r}.")
+    numbers = {"max_position_embeddings": max_positions, **settings}
+    for name in ("max_position_embeddings", "original_max_position_embeddings", "rope_theta", "factor"):
+        if numbers.get(name) is not None and not 0 < numbers[name] < math.inf:
+            raise StartupError(f"The checkpoint's {name} is {numbers[name]}; it must be above 0.")
     frequencies = float(settings["rope_theta"]) ** -(np.arange(0, head_size, 2) / head_size)
     return build(frequencies, max_positions, settings)

@@ -22,7 +22,7 @@ class Scheduler:
         self._config, self._info, self._cache, self._tiers, self._clock = config, info, cache, tiers, clock
         self._queues = Queues(cache, config.max_running)
         self._sequences: dict[int, Sequence] = {}
-        self._ranks, self._steps = count(), count()
+        self._ranks, self._step = count(), 0
         self._report = StepReport()
 
     @property
@@ -32,7 +32,7 @@ class Scheduler:
     def add(self, request: Request) -> None:
         tier = self._tiers.of(len(request.prompt))
         chain = self._cache.chain(request.prompt[:], tier, request.namespace)
-        self._sequences[request.id] = Sequence(request, next(self._ranks), tier, chain)
+        self._sequences[request.id] = Sequence(request, next(self._ranks), tier, chain, self._step)
         self._queues.enqueue(self._sequences[request.id])
 
     def remove(self, request_id: int) -> None:
@@ -41,11 +41,10 @@ class Scheduler:
             self._queues.remove(sequence)
 
     def plan(self) -> Plan:
+        self._step += 1
         preemptions = self._queues.make_room()
         self._report = StepReport(admissions=self._queues.admit(), preemptions=preemptions)
-        counts = share_step(
-            self._queues.running, self._clock, self._config.max_step_tokens, next(self._steps)
-        )
+        counts = share_step(self._queues.running, self._clock, self._config.max_step_tokens, self._step)
         return [sequence.chunk(tokens) for sequence, tokens in counts.items()]
 
     def advance(self, plan: Plan, samples: Samples) -> StepReport:

@@ -3,10 +3,10 @@
 import json
 import time
 from functools import partial
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Discriminator, Field, Tag, field_validator
+from pydantic import Discriminator, Field, Tag, field_validator, model_validator
 
 from longreach_engine import RequestError
 from longreach_engine.messages import MAX_LOGPROBS
@@ -55,6 +55,12 @@ class ChatMessage(Schema):
     name: Text | None = None
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = []
     tool_call_id: Text | None = None
+
+    @model_validator(mode="after")
+    def _require_content(self) -> Self:
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ValueError(f"A {self.role} message needs content")
+        return self
 
     def for_template(self) -> Message:
         message = self.model_dump(exclude_none=True, exclude=set() if self.tool_calls else {"tool_calls"})

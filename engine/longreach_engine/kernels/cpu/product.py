@@ -107,10 +107,10 @@ def multiply(
     """
     rows, columns, steps = size
     strips = (rows + TILE_ROWS - 1) // TILE_ROWS
+    # Strips are as equal as can be: a thin one has too few totals to hide the latency.
+    least, taller = rows // strips, rows % strips
     for strip in range(strips):
-        # Strips are as equal as can be: a thin one has too few totals to hide the latency.
-        row = strip * rows // strips
-        height = (strip + 1) * rows // strips - row
+        row, height = strip * least + min(strip, taller), least + (strip < taller)
         ahead = upcoming, strip, strips
         strip_out, strip_left = (out[0] + row * out[1], out[1]), (left[0] + row * left[1], left[1])
         _multiply_strip(strip_out, strip_left, right, ahead, height, columns, steps, add)

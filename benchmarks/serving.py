@@ -1,0 +1,98 @@
+"""Time OpenAI-style servers that hold the same model, and print a Markdown table.
+
+    python benchmarks/serving.py longreach=8000 vllm=8101 [--depths 512,7680] [--rounds 3]
+
+The servers are on this machine and take turns, so that they meet the same load from its other
+tenants. Prompts are fresh random token ids, which no cache has seen. A ratio is the median, over
+the rounds, of the first server's advantage over the best of the rest.
+"""
+
+import argparse
+import asyncio
+import random
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from functools import partial
+from statistics import median
+
+import httpx
+
+Figure = tuple[str, str, float]  # what was measured, its unit ("s" or "tok/s"), and the value
+
+
+class Contender:
+    def __init__(self, http: httpx.AsyncClient, seed: float) -> None:
+        self._http, self._rng = http, random.Random(seed)
+
+    def prompt(self, length: int) -> list[int]:
+        return self._rng.choices(range(1000, 30000), k=length)
+
+    async def ask(self, prompt: list[int], tokens: int) -> tuple[float, float]:
+        """Seconds until the first token and until the last."""
+        body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "stream": True}
+        start, times = time.perf_counter(), []
+        async with self._http.stream("POST", "/v1/completions", json=body) as reply:
+            async for line in reply.raise_for_status().aiter_lines():
+                if '"choices"' in line:
+                    times.append(time.perf_counter() - start)
+                    final = line
+        if '"length"' not in final:
+            raise SystemExit(f"{self._http.base_url} ended a reply early: {final}")
+        return times[0], times[-1]
+
+    async def crowd(self, prompts: list[list[int]], tokens: int) -> float:
+        spans = await asyncio.gather(*(self.ask(prompt, tokens) for prompt in prompts))
+        return len(prompts) * tokens / max(last for _, last in spans)
+
+
+async def at_depth(depth: int, server: Contender) -> AsyncIterator[Figure]:
+    text = server.prompt(depth)
+    first, last = await server.ask(text, 101)
+    yield f"First token, cold, {depth:,}", "s", first
+    yield f"Decode at {depth:,}", "tok/s", 100 / (last - first)
+    first, _ = await server.ask(text + server.prompt(32), 1)
+    yield f"First token, {depth:,} cached and 32 new", "s", first
+
+
+async def under_load(server: Contender) -> AsyncIterator[Figure]:
+    text = server.prompt(7680)
+    reading = asyncio.create_task(server.ask(text, 1))
+    await asyncio.sleep(1)
+    first, _ = await server.ask(server.prompt(32), 1)
+    yield "First token of 32, during a cold 7,680", "s", first
+    await reading
+    questions = [text + server.prompt(32) for _ in range(16)]
+    yield "16 questions on a cached 7,680", "tok/s", await server.crowd(questions, 64)
+    yield "16 prompts of 256", "tok/s", await server.crowd([server.prompt(256) for _ in range(16)], 128)
+
+
+async def race(ports: dict[str, str], depths: list[int], rounds: int) -> None:
+    print("| Work |", " | ".join(ports), "| Ratio |\n" + "|---" * (len(ports) + 2) + "|")
+    for workload in [*(partial(at_depth, depth) for depth in depths), under_load]:
+        results: dict[tuple[str, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        for seed in [random.random() for _ in range(rounds)]:
+            for name, port in ports.items():
+                settings = {"timeout": 1800, "trust_env": False, "headers": {"connection": "close"}}
+                async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{int(port)}", **settings) as http:
+                    server = Contender(http, seed)
+                    await server.ask(server.prompt(16), 4)
+                    async for work, unit, value in workload(server):
+                        results[work, unit][name].append(value)
+        for (work, unit), series in results.items():
+            cells = [f"{median(values):.3g} {unit}" for values in series.values()]
+            rates = [[1 / value if unit == "s" else value for value in values] for values in series.values()]
+            ratios = [ours / max(theirs) for ours, *theirs in zip(*rates, strict=True) if theirs]
+            print(
+                "|", " | ".join([work, *cells, f"{median(ratios):.2f}x" if ratios else ""]), "|", flush=True
+            )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("servers", nargs="+", metavar="NAME=PORT")
+    parser.add_argument("--depths", default="512,7680,30000")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    named_ports = dict(server.split("=") for server in options.servers)
+    asyncio.run(race(named_ports, [int(depth) for depth in options.depths.split(",")], options.rounds))

@@ -1,0 +1,48 @@
+"""The Python API, with the engine in its own process."""
+
+import asyncio
+from contextlib import aclosing
+
+import psutil
+import pytest
+
+from longreach_engine import ContextOverflowError, Engine, EngineConfig, EngineError, RequestError, Sampling
+from support.models import VOCABULARY, assert_matches_transformers, token_ids
+
+ENDLESS = Sampling(ignore_eos=True)
+
+
+async def collect(outputs):
+    return [output async for output in outputs]
+
+
+async def test_an_engine_streams_refuses_aborts_and_stops(tiny):
+    others = set(psutil.Process().children())
+    async with Engine(EngineConfig(str(tiny), dtype="float32", max_context=100_000)) as engine:
+        (process,) = set(psutil.Process().children()) - others
+        prompts, sampling = [token_ids(250), token_ids(30, seed=1)], Sampling(12, ignore_eos=True, logprobs=3)
+        replies = await asyncio.gather(*(collect(engine.generate(prompt, sampling)) for prompt in prompts))
+        for prompt, outputs in zip(prompts, replies, strict=True):
+            assert_matches_transformers(tiny, prompt, outputs)
+
+        for prompt, error in (
+            ([], RequestError),
+            ([VOCABULARY], RequestError),
+            ([5] * 100_000, ContextOverflowError),
+        ):
+            with pytest.raises(error):
+                engine.generate(prompt)
+
+        async with aclosing(engine.generate([5], ENDLESS)) as outputs:
+            await anext(outputs)
+            assert engine.load.running == 1
+        await collect(engine.generate([6], Sampling(1)))
+        assert engine.load.pages_in_use == 0
+
+        outputs = engine.generate([5], ENDLESS)
+        await anext(outputs)
+        process.kill()
+        for doomed in (outputs, engine.generate([5])):
+            with pytest.raises(EngineError):
+                await collect(doomed)
+    assert not process.is_running()

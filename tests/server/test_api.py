@@ -1,0 +1,185 @@
+"""The official SDK against a running server."""
+
+import json
+
+import openai
+import pytest
+from openai.types import Completion
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+from support.models import BOS, LIMIT, WINDOW, fresh_pass, token_ids, words
+
+HELLO = [{"role": "user", "content": "the river"}]
+EXTRA = {"ignore_eos": True, "return_token_ids": True}
+
+
+def events(response):
+    *chunks, done = (line.removeprefix("data: ") for line in response.text.split("\n\n") if line)
+    assert done == "[DONE]"
+    return [json.loads(chunk) for chunk in chunks]
+
+
+def test_a_streamed_completion_equals_the_whole_one(server):
+    fields = {"model": server.model, "prompt": "the stone", "max_tokens": 40, "seed": 3, "logprobs": 2}
+    whole = server.sdk.completions.create(**fields, extra_body=EXTRA)
+    Completion.model_validate(whole.to_dict())
+    *chunks, last = server.sdk.completions.create(
+        **fields, extra_body=EXTRA, stream=True, stream_options={"include_usage": True}
+    )
+    choice, parts = whole.choices[0], [chunk.choices[0] for chunk in chunks]
+    assert "".join(part.text for part in parts) == choice.text
+    assert [token for part in parts for token in part.token_ids] == choice.token_ids
+    for column in ("tokens", "token_logprobs", "top_logprobs", "text_offset"):
+        assert [item for part in parts for item in getattr(part.logprobs, column)] == getattr(
+            choice.logprobs, column
+        )
+    assert [part.finish_reason for part in parts] == [None] * 39 + ["length"]
+    assert (last.choices, last.usage, chunks[0].context) == ([], whole.usage, whole.context)
+    assert whole.context == {"limit": LIMIT, "dropped_tokens": 0, "dropped_messages": 0, "rope_scale": 1}
+
+
+def test_a_streamed_chat_equals_the_whole_one(server):
+    fields = {"max_completion_tokens": 30, "seed": 3, "logprobs": True, "top_logprobs": 3, "ignore_eos": True}
+    whole = ChatCompletion.model_validate(server.chat(HELLO, **fields).json()).choices[0]
+    chunks = [
+        ChatCompletionChunk.model_validate(chunk)
+        for chunk in events(server.chat(HELLO, **fields, stream=True))
+    ]
+    assert [chunk.choices[0].delta.role for chunk in chunks] == ["assistant"] + [None] * 29
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == whole.message.content
+    entries = [entry for chunk in chunks for entry in chunk.choices[0].logprobs.content]
+    assert entries == whole.logprobs.content
+    assert {len(entry.top_logprobs) for entry in entries} == {3}
+    spelled = bytes(
+        byte for entry in entries if not entry.token.startswith(("<s>", "<|")) for byte in entry.bytes
+    )
+    assert spelled.decode(errors="replace") == whole.message.content
+
+
+def test_the_sdks_stream_helper_and_model_list_work(server):
+    (model,) = server.sdk.models.list()
+    assert server.sdk.models.retrieve(model.id).max_model_len == LIMIT
+    with server.sdk.chat.completions.stream(
+        model=model.id, messages=HELLO, max_tokens=5, temperature=0
+    ) as stream:
+        text = stream.until_done().current_completion_snapshot.choices[0].message.content
+    assert text == server.chat(HELLO, max_tokens=5, temperature=0).json()["choices"][0]["message"]["content"]
+
+
+def test_logprobs_past_the_window_are_the_models(server, tiny):
+    prompt = token_ids(WINDOW + 50)
+    reply = server.complete(prompt, max_tokens=1, logprobs=0, **EXTRA).json()
+    choice = reply["choices"][0]
+    expected = fresh_pass(tiny, prompt, scale=3)[-1, choice["token_ids"][0]].item()
+    assert choice["logprobs"]["token_logprobs"] == [pytest.approx(expected, abs=0.1)]
+    assert reply["context"]["rope_scale"] == 3
+
+
+def test_a_seed_fixes_the_reply_and_each_filter_reaches_the_sampler(server):
+    def tokens(**fields):
+        return server.complete("the", **EXTRA, **fields).json()["choices"][0]["token_ids"]
+
+    greedy = tokens(temperature=0)
+    assert tokens(seed=-5) == tokens(seed=-5) != tokens(seed=5)
+    assert tokens() != tokens()
+    assert tokens(top_k=1) == tokens(top_p=1e-9) == tokens(min_p=1) == greedy != tokens()
+    assert len(greedy) == 16
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_stop_string_ends_the_text_before_it(server, stream):
+    fields = {"max_tokens": 60, "seed": 1, "ignore_eos": True}
+    text = server.complete("the", **fields).json()["choices"][0]["text"]
+    stop = text[20:26]
+    response = server.complete("the", **fields, stop=stop, stream=stream)
+    choices = [body["choices"][0] for body in (events(response) if stream else [response.json()])]
+    assert "".join(choice["text"] for choice in choices) == text[: text.index(stop)]
+    assert choices[-1]["finish_reason"] == "stop"
+
+
+def test_a_stop_id_ends_the_reply_and_adds_no_text(server):
+    first = server.complete("the", seed=1, max_tokens=2, **EXTRA).json()["choices"][0]["token_ids"][0]
+    choice = server.complete("the", seed=1, stop_token_ids=[first], **EXTRA).json()["choices"][0]
+    assert (choice["token_ids"], choice["text"], choice["finish_reason"]) == ([first], "", "stop")
+
+
+def test_a_chat_and_its_rendered_text_get_one_bos_and_ids_get_none(server):
+    def prompt_of(prompt, **fields):
+        return server.complete(prompt, **EXTRA, **fields).json()["choices"][0]["prompt_token_ids"]
+
+    chat = server.chat(HELLO, **EXTRA).json()["prompt_token_ids"]
+    rendered = "<|turn|>user\nthe river<|end|><|turn|>assistant\n"
+    assert chat.count(BOS) == 1
+    assert prompt_of("<s>" + rendered) == prompt_of([rendered]) == chat
+    assert prompt_of(rendered, add_special_tokens=False) == prompt_of(chat[1:]) == chat[1:]
+
+
+def test_developer_messages_text_parts_nulls_and_unknown_fields_are_accepted(server):
+    def prompt_of(role, content, **fields):
+        return server.chat([{"role": role, "content": content}], **EXTRA, **fields).json()["prompt_token_ids"]
+
+    parts = [{"type": "text", "text": "the"}, {"type": "text", "text": "river"}]
+    assert prompt_of("developer", parts, stop=None, n=1, user="u", novel=1) == prompt_of(
+        "system", "the\nriver"
+    )
+
+
+def test_a_repeat_hits_the_cache_within_its_salt_and_the_metrics_agree(server):
+    names = ["prefix_cache_hits", "prefix_cache_queries", "prompt_tokens", "generation_tokens"]
+    before = [server.metric(f"vllm:{name}_total") for name in names]
+    prompt = token_ids(200, seed=11)
+    usages = [
+        server.complete(prompt, cache_salt=salt, **EXTRA).json()["usage"] for salt in ("a", "a", "b", None)
+    ]
+    assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 192, 0, 0]
+    grown = [server.metric(f"vllm:{name}_total") - old for name, old in zip(names, before, strict=True)]
+    assert grown == [192, 800, 800, 64]
+    assert server.metric("vllm:kv_cache_usage_perc") == 0
+    assert server.metric("vllm:cache_config_info", block_size="64") == 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_overlong_chat_reports_what_it_lost(server, stream):
+    chat = [
+        {"role": role, "content": words(50, turn)} for turn in range(20) for role in ("assistant", "user")
+    ]
+    dropped, truncated = (
+        server.metric(f"longreach_{name}_total") for name in ("dropped_tokens", "truncated_requests")
+    )
+    response = server.chat(chat, stream=stream)
+    context = (events(response)[0] if stream else response.json())["context"]
+    assert int(response.headers["X-Dropped-Tokens"]) == context["dropped_tokens"] > LIMIT
+    assert context["dropped_messages"] > 20
+    assert server.metric("longreach_dropped_tokens_total") == dropped + context["dropped_tokens"]
+    assert server.metric("longreach_truncated_requests_total") == truncated + 1
+
+
+def test_a_chat_that_has_outgrown_the_limit_still_hits_the_cache(server):
+    chat = [{"role": "system", "content": words(10)}]
+    chat += [
+        {"role": role, "content": words(30, turn)} for turn in range(20) for role in ("user", "assistant")
+    ]
+    usages, cuts = [], set()
+    for turn in range(31):
+        chat.append({"role": "user", "content": words(4, turn)})
+        reply = server.chat(chat, max_tokens=8).json()
+        chat.append({"role": "assistant", "content": words(4, -turn)})
+        usages.append(reply["usage"])
+        cuts.add(reply["context"]["dropped_messages"])
+    cached = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages[1:])
+    assert 0 not in cuts and len(cuts) <= 4
+    assert cached / sum(usage["prompt_tokens"] for usage in usages[1:]) >= 0.8
+
+
+def test_a_huge_max_tokens_is_only_a_ceiling(server):
+    reply = server.complete(words(LIMIT // 2), max_tokens=65535, ignore_eos=True).json()
+    assert reply["context"]["dropped_tokens"] == 0
+    assert (reply["usage"]["total_tokens"], reply["choices"][0]["finish_reason"]) == (LIMIT, "length")
+
+
+def test_ids_and_untruncated_text_run_if_one_token_fits_and_are_refused_otherwise(server):
+    assert server.complete(token_ids(LIMIT - 1)).json()["usage"]["total_tokens"] == LIMIT
+    for prompt, fields in ((token_ids(LIMIT), {}), (words(LIMIT), {"truncation": "disabled"})):
+        with pytest.raises(openai.BadRequestError, match="This model's maximum context length is") as caught:
+            server.sdk.completions.create(model=server.model, prompt=prompt, stream=True, extra_body=fields)
+        assert caught.value.code == "context_length_exceeded"

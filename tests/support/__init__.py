@@ -1,0 +1,1 @@
+"""Tiny models, oracles and harnesses that the tests share."""

@@ -1,0 +1,52 @@
+"""Stepping an engine's core in the test's own process."""
+
+from array import array
+from collections import defaultdict
+from itertools import count
+
+from longreach_engine import EngineConfig, Sampling
+from longreach_engine.core import load_core
+from longreach_engine.messages import Request
+from support.models import LIMIT
+
+
+class Driver:
+    def __init__(self, core):
+        self.core, self.reports, self.outputs = core, [], defaultdict(list)
+        self._ids = count()
+
+    @classmethod
+    def load(cls, model, **settings):
+        return cls(
+            load_core(EngineConfig(str(model), **{"dtype": "float32", "max_context": LIMIT} | settings))
+        )
+
+    def add(self, prompt, max_tokens=8, namespace=(), **sampling):
+        request = next(self._ids)
+        sampling = Sampling(max_tokens, **{"seed": 1, "ignore_eos": True, "logprobs": 5} | sampling)
+        self.core.scheduler.add(Request(request, array("i", prompt), sampling, namespace))
+        return request
+
+    def step(self):
+        self.reports.append(self.core.step())
+        for output in self.reports[-1].outputs:
+            self.outputs[output.request_id].append(output)
+
+    def finish(self):
+        for _ in range(20_000):
+            if self.core.scheduler.idle:
+                return
+            self.step()
+        raise AssertionError("the engine makes no progress")
+
+    def run_together(self, prompts, max_tokens=8, **sampling):
+        requests = [self.add(prompt, max_tokens, **sampling) for prompt in prompts]
+        self.finish()
+        return [self.outputs[request] for request in requests]
+
+    def run(self, prompt, max_tokens=8, **sampling):
+        return self.run_together([prompt], max_tokens, **sampling)[0]
+
+    @property
+    def preemptions(self):
+        return sum(report.preemptions for report in self.reports)

@@ -1,0 +1,105 @@
+"""Tiny random checkpoints, and transformers as the oracle for them."""
+
+import json
+import random
+
+import torch
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+
+WINDOW, LIMIT, VOCABULARY = 256, 1024, 400
+BOS, END_OF_TURN, TURN = range(3)
+CONTROLS = ["<s>", "<|end|>", "<|turn|>"]
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}call {{ call.function.name }}{{ call.function.arguments | tojson }}"
+    "{% endfor %}<|end|>{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+WORDS = ["the", "river", "stone", "under", "bright", "morning", "user", "assistant", "of", "and", "café"]
+
+
+def words(count, seed=0):
+    return " ".join(random.Random(seed).choices(WORDS, k=count))
+
+
+def token_ids(count, seed=0):
+    return random.Random(seed).choices(range(len(CONTROLS), VOCABULARY), k=count)
+
+
+def write_tokenizer(folder, style="byte-level"):
+    """Either of the two kinds that Llama-family checkpoints ship. Both add a BOS."""
+    if style == "byte-level":
+        tokenizer = Tokenizer(models.BPE())
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.decoder = decoders.ByteLevel()
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+        trainer = trainers.BpeTrainer(special_tokens=CONTROLS, initial_alphabet=alphabet, show_progress=False)
+        tokenizer.train_from_iterator([words(500)], trainer)
+    else:
+        pieces = [
+            *CONTROLS,
+            *(f"<0x{byte:02X}>" for byte in range(256)),
+            *"▁abcdefghijklmnopqrstuvwxyz",
+            "▁t",
+        ]
+        vocabulary = {piece: index for index, piece in enumerate(pieces)}
+        tokenizer = Tokenizer(models.BPE(vocabulary, [("▁", "t")], byte_fallback=True))
+        tokenizer.add_special_tokens(CONTROLS)
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+        tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"bos_token": "<s>", "eos_token": "<|end|>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def write_model(folder, max_shard_size="1GB", **overrides):
+    settings = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 64,
+        "intermediate_size": 112,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "max_position_embeddings": WINDOW,
+        "bos_token_id": BOS,
+        "eos_token_id": END_OF_TURN,
+        "initializer_range": 0.15,  # large enough that attention is sharp, and so positions matter
+    }
+    torch.manual_seed(0)
+    model = LlamaForCausalLM(LlamaConfig(**settings | overrides))
+    for vector in (parameter for parameter in model.parameters() if parameter.ndim == 1):
+        vector.data += 0.2 * torch.randn_like(vector)  # norms and biases start as ones and zeros
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
+    return write_tokenizer(folder)
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@torch.inference_mode()
+def fresh_pass(model, tokens, scale=1.0, dtype=torch.float32, last=0):
+    """transformers' logprobs after each of the `last` tokens (or all), at the NTK base for `scale`."""
+    config = AutoConfig.from_pretrained(model)
+    config.rope_parameters["rope_theta"] *= scale ** (config.head_dim / (config.head_dim - 2))
+    network = AutoModelForCausalLM.from_pretrained(model, config=config, dtype=dtype)
+    return network(torch.tensor([tokens]), logits_to_keep=last).logits[0].float().log_softmax(-1)
+
+
+def assert_matches_transformers(folder, prompt, outputs, window=WINDOW, factor=2, tolerance=1e-3):
+    """Every step must equal one fresh pass over the whole sequence, at the tier of that step's length."""
+    tokens, passes = [*prompt, *(output.token for output in outputs)], {}
+    assert outputs
+    for length, output in enumerate(outputs, len(prompt)):
+        tier = next(tier for tier in (1, 2, 4, 8, 16) if length <= tier * window)
+        scale = factor * tier - (factor - 1)
+        if tier not in passes:
+            passes[tier] = fresh_pass(folder, tokens[: tier * window], scale)
+        assert output.rope_scale == scale
+        for token, logprob in [(output.token, output.logprobs.chosen), *output.logprobs.top]:
+            assert abs(logprob - passes[tier][length - 1, token]) < tolerance, f"at length {length}"

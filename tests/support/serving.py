@@ -1,0 +1,56 @@
+"""`longreach serve` as a user starts it, on a free loopback port."""
+
+import re
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+COMMAND = [str(Path(sys.executable).with_name("longreach")), "serve"]
+
+
+class Server:
+    def __init__(self, process, model, url):
+        self.process, self.model, self.url = process, model, url
+        self.http = httpx.Client(base_url=url, timeout=120, trust_env=False)
+        self.sdk = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
+
+    def complete(self, prompt, **fields):
+        return self.http.post("/v1/completions", json={"model": self.model, "prompt": prompt} | fields)
+
+    def chat(self, messages, **fields):
+        body = {"model": self.model, "messages": messages, "max_tokens": 4}
+        return self.http.post("/v1/chat/completions", json=body | fields)
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = (sample for family in families for sample in family.samples if sample.name == name)
+        wanted = labels | {"model_name": self.model}
+        return next(sample.value for sample in samples if wanted.items() <= sample.labels.items())
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.005)
+
+
+@contextmanager
+def serving(model, *flags, env=None):
+    command = [*COMMAND, str(model), "--port", "0", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
+        try:
+            log = ""
+            while not (ready := re.search(r"at (http://\S+)/v1", log)):
+                line = process.stderr.readline()
+                assert line, f"the server ended: {log}"
+                log += line
+            yield Server(process, str(model), ready[1])
+        finally:
+            process.kill()
