@@ -29,9 +29,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     read_through(words)
     flops = 2 * 2048**3 / min(timeit.repeat(lambda: square @ square.T, number=5, repeat=40)) * 5
     bandwidth = words.nbytes / np.median(timeit.repeat(lambda: read_through(words), number=1, repeat=200))
-    print(
-        f"bfloat16 matmul: {flops / 1e9:.0f} GFLOP/s at best; memory: {bandwidth / 1e9:.0f} GB/s in the median"
-    )
+    print(f"bfloat16 matmul: {flops / 1e9:.0f} GFLOP/s at best; memory: {bandwidth / 1e9:.0f} GB/s (median)")
 
     shape = describe(fetch_description(model)).shape
 

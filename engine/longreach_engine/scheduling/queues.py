@@ -53,7 +53,7 @@ class Queues:
                 preempted += 1
         return preempted
 
-    def admit(self) -> list[Admission]:
+    def admit(self, step: int) -> list[Admission]:
         """Start the waiting sequences that fit, and describe those that start for the first time."""
         if not (self._changed and self.waiting):
             return []
@@ -71,7 +71,7 @@ class Queues:
             if self._cache.attach(sequence.chain, hits):
                 self.waiting.remove(sequence)
                 insort(self.running, sequence, key=_RANK)
-                sequence.computed = len(hits) * PAGE_SIZE
+                sequence.computed, sequence.last_turn = len(hits) * PAGE_SIZE, step
                 unwritten.update(self._unwritten_keys(sequence))
                 spare -= need if blocked else 0
                 if sequence.cached_tokens is None:

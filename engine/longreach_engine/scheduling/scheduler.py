@@ -32,7 +32,7 @@ class Scheduler:
     def add(self, request: Request) -> None:
         tier = self._tiers.of(len(request.prompt))
         chain = self._cache.chain(request.prompt[:], tier, request.namespace)
-        self._sequences[request.id] = Sequence(request, next(self._ranks), tier, chain, self._step)
+        self._sequences[request.id] = Sequence(request, next(self._ranks), tier, chain)
         self._queues.enqueue(self._sequences[request.id])
 
     def remove(self, request_id: int) -> None:
@@ -43,7 +43,7 @@ class Scheduler:
     def plan(self) -> Plan:
         self._step += 1
         preemptions = self._queues.make_room()
-        self._report = StepReport(admissions=self._queues.admit(), preemptions=preemptions)
+        self._report = StepReport(admissions=self._queues.admit(self._step), preemptions=preemptions)
         counts = share_step(self._queues.running, self._clock, self._config.max_step_tokens, self._step)
         return [sequence.chunk(tokens) for sequence, tokens in counts.items()]
 

@@ -15,9 +15,9 @@ class Sequence:
     rank: int  # order of arrival; the lower keeps its pages when they run short
     tier: int
     chain: Chain
-    last_turn: int  # the step in which it arrived, or last had the share that keeps long prompts moving
     computed: int = 0  # tokens whose KV is written
     cached_tokens: int | None = None  # set at the first admission
+    last_turn: int = 0  # the step in which it was admitted, or last had its turn at a share of one
     awaited: bytes | None = None  # the key of a page that another sequence is about to write
     arrived: float = field(default_factory=time.monotonic)
     own_seed: int = field(default_factory=lambda: secrets.randbits(63))
