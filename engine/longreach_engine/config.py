@@ -8,9 +8,9 @@ from longreach_engine.errors import StartupError
 
 PAGE_SIZE = 64  # tokens
 
-Device = Literal["auto", "cpu"]
+Device = Literal["auto", "cpu", "cuda"]
 DType = Literal["auto", "bfloat16", "float16", "float32"]
-KernelChoice = Literal["auto", "numba", "reference"]
+KernelChoice = Literal["auto", "numba", "triton", "reference"]
 RopeChoice = Literal["dynamic-ntk", "none"]
 
 
@@ -32,7 +32,7 @@ class EngineConfig:
     rope_factor: float | None = None
     kv_memory: int | None = None  # bytes
     step_time: float = 0.15  # seconds that a step aims to take while prompts are being read
-    max_step_tokens: int = 2048  # bounds the memory of activations
+    max_step_tokens: int | None = None  # bounds the memory of activations
     max_running: int = 256  # sequences that hold pages at once
 
     def __post_init__(self) -> None:
@@ -67,6 +67,11 @@ class ModelShape:
     head_size: int
     vocabulary: int
     tied: bool  # whether the embedding is also the output head
+
+    @property
+    def group(self) -> int:
+        """How many query heads share a KV head."""
+        return self.heads // self.kv_heads
 
     @property
     def layer_weights(self) -> int:

@@ -24,6 +24,7 @@ class Chunk:
     tier: int
     pages: "array[int]"  # the sequence's page table
     draw: Draw | None  # set when the chunk reaches the sequence's end
+    next_draw: Draw | None = None  # set if only a stop token can prevent a decode in the next step
 
 
 @dataclass(frozen=True, slots=True)

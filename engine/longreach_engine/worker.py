@@ -35,7 +35,7 @@ def _listen(peer: socket.socket, inbox: "SimpleQueue[object]") -> None:
 def _await_message(core: "Core", inbox: "SimpleQueue[object]") -> object:
     with contextlib.suppress(Empty):
         return inbox.get(timeout=_FOLLOW_UP_SECONDS)
-    while inbox.empty() and core.runner.memory.prepare():
+    while inbox.empty() and core.runner.prepare():
         pass
     return inbox.get()
 

@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from longreach_engine import EngineConfig, StartupError, host
 from longreach_engine.config import ModelShape
-from longreach_engine.execution.capacity import size_capacity
+from longreach_engine.execution.capacity import Memory, size_capacity
 from support.driving import Driver
 from support.models import WINDOW, edit_config, token_ids, write_model
 
@@ -88,7 +88,7 @@ def test_the_default_limit_is_twice_the_window(tiny):
 
 
 def test_the_default_limit_shrinks_to_what_memory_holds():
-    capacity = size_capacity(EngineConfig("m"), LLAMA_8B, 131072, 2, free=24 * GIB)
+    capacity = size_capacity(EngineConfig("m"), LLAMA_8B, 131072, 2, Memory.of_host(24 * GIB))
     assert 30_000 < capacity.limit == capacity.pages * 64 < 70_000
 
 
@@ -103,7 +103,7 @@ def test_the_default_limit_shrinks_to_what_memory_holds():
 )
 def test_too_little_memory_says_what_to_do(settings, free, advice):
     with pytest.raises(StartupError, match=advice):
-        size_capacity(EngineConfig("m", **settings), LLAMA_8B, 131072, 2, free * GIB)
+        size_capacity(EngineConfig("m", **settings), LLAMA_8B, 131072, 2, Memory.of_host(free * GIB))
 
 
 @pytest.mark.parametrize(

@@ -87,9 +87,9 @@ class PrefixCache:
         chain.published = len(hits)
         return self.grow(chain)
 
-    def grow(self, chain: Chain) -> bool:
-        """Give every token a slot, if there is room."""
-        missing = pages_for(len(chain.tokens)) - len(chain.pages)
+    def grow(self, chain: Chain, ahead: int = 0) -> bool:
+        """Give every token a slot, and `ahead` tokens more, if there is room."""
+        missing = pages_for(len(chain.tokens) + ahead) - len(chain.pages)
         if missing > self.allocator.available:
             return False
         for _ in range(missing):

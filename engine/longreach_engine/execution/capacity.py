@@ -5,8 +5,17 @@ from dataclasses import dataclass
 from longreach_engine.config import PAGE_SIZE, EngineConfig, ModelShape, pages_for
 from longreach_engine.errors import StartupError
 
-_WORKING_MEMORY = 512 << 20  # activations, logits, the compiler and the server
-_DEFAULT_SHARE = 0.5  # of what the weights leave; a host has other tenants
+
+@dataclass(frozen=True)
+class Memory:
+    free: int  # bytes, with the weights not yet loaded
+    working: int  # bytes that must stay free of weights and KV
+    share: float  # how much of the rest KV takes by default
+
+    @staticmethod
+    def of_host(free: int) -> "Memory":
+        """Activations, the compiler and the server need room, and a host has other tenants."""
+        return Memory(free, working=512 << 20, share=0.5)
 
 
 @dataclass(frozen=True)
@@ -20,14 +29,14 @@ def _size(count: float) -> str:
 
 
 def size_capacity(
-    config: EngineConfig, shape: ModelShape, window: int, number_size: int, free: int
+    config: EngineConfig, shape: ModelShape, window: int, number_size: int, memory: Memory
 ) -> Capacity:
     weights, page = shape.weights * number_size, shape.kv_per_token * PAGE_SIZE * number_size
-    room = free - weights - _WORKING_MEMORY
+    room = memory.free - weights - memory.working
     if room < page:
-        least = weights + _WORKING_MEMORY + page
+        least = weights + memory.working + page
         raise StartupError(
-            f"The model needs {_size(least)} of memory, but {_size(free)} is free. "
+            f"The model needs {_size(least)} of memory, but {_size(memory.free)} is free. "
             "Free some, or choose a smaller model."
         )
     if config.kv_memory and config.kv_memory > room:
@@ -36,14 +45,14 @@ def size_capacity(
         )
     limit = config.max_context or (window if config.rope == "none" else 2 * window)
     needed = pages_for(config.max_context or 1) * page
-    memory = config.kv_memory or min(room, max(int(room * _DEFAULT_SHARE), pages_for(limit) * page))
-    if memory < needed:
+    allowed = config.kv_memory or min(room, max(int(room * memory.share), pages_for(limit) * page))
+    if allowed < needed:
         remedy = "Raise --kv-memory" if config.kv_memory else "Free some memory"
-        if memory >= page:
-            remedy += f", or lower --max-context to {memory // page * PAGE_SIZE}"
+        if allowed >= page:
+            remedy += f", or lower --max-context to {allowed // page * PAGE_SIZE}"
         raise StartupError(
             f"{config.max_context or PAGE_SIZE} tokens need {_size(needed)} of KV memory, "
-            f"but there is {_size(memory)}. {remedy}."
+            f"but there is {_size(allowed)}. {remedy}."
         )
-    pages = min(memory // page, 2**31 // PAGE_SIZE - 1)  # slots are numbered in 32 bits
+    pages = min(allowed // page, 2**31 // PAGE_SIZE - 2)  # slots are numbered in 32 bits
     return Capacity(pages, min(limit, pages * PAGE_SIZE))

@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import dataclass
-from typing import Generic
+from typing import Generic, Protocol
 
 import numpy as np
 import torch
@@ -29,8 +29,15 @@ def build_batch(plan: Plan, angles: Angles) -> Batch:
     return Batch(tokens, slots, cos, sin, spans, wanted, counts.cumsum()[wanted] - 1)
 
 
+class Runner(Protocol):
+    def run(self, plan: Plan) -> Samples: ...
+
+    def prepare(self) -> bool:
+        """Use an idle moment to make later steps quicker. Returns whether there is more to do."""
+
+
 @dataclass(frozen=True)
-class Runner(Generic[Rows]):
+class HostRunner(Generic[Rows]):
     decoder: Decoder[Rows]
     memory: KVMemory[Rows]
     angles: Angles
@@ -44,3 +51,6 @@ class Runner(Generic[Rows]):
         draws = [(chunk.request_id, chunk.draw) for chunk in plan if chunk.draw]
         samples = {request: sample(row, draw) for (request, draw), row in zip(draws, logits, strict=True)}
         return Samples(samples, time.perf_counter() - started)
+
+    def prepare(self) -> bool:
+        return self.memory.prepare()

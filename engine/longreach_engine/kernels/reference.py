@@ -96,11 +96,11 @@ class _KVMemory:
         return False
 
 
-class ReferenceKernels:
-    balance = 16
+class TorchLayers:
+    """The layers that hold weights. A backend on torch replaces those that it can do better."""
 
-    def __init__(self, shape: ModelShape, dtype: torch.dtype) -> None:
-        self._shape, self._dtype = shape, dtype
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self._dtype, self._device = dtype, device
 
     def projection(self, dense: Dense, norm: Norm) -> Callable[[Tensor], Tensor]:
         normed, linear = self._norm(norm), self._linear(dense)
@@ -121,11 +121,8 @@ class ReferenceKernels:
             lambda tokens: table[tokens], lambda x: functional.linear(normed(x), scorer).float()
         )
 
-    def kv_memory(self, pages: int) -> _KVMemory:
-        return _KVMemory(self._shape, pages, self._dtype)
-
     def _keep(self, weight: Tensor) -> Tensor:
-        return weight.to(self._dtype, copy=True)  # the original may be a view of the checkpoint's file
+        return weight.to(self._device, self._dtype, copy=True)  # the original may be a view of a file
 
     def _linear(self, dense: Dense) -> Callable[[Tensor], Tensor]:
         bias = None if dense.bias is None else self._keep(dense.bias)
@@ -134,3 +131,14 @@ class ReferenceKernels:
     def _norm(self, norm: Norm) -> Callable[[Tensor], Tensor]:
         weight = self._keep(norm.weight)
         return partial(functional.rms_norm, normalized_shape=weight.shape, weight=weight, eps=norm.epsilon)
+
+
+class ReferenceKernels(TorchLayers):
+    balance = 16
+
+    def __init__(self, shape: ModelShape, dtype: torch.dtype) -> None:
+        super().__init__(dtype, torch.device("cpu"))
+        self._shape = shape
+
+    def kv_memory(self, pages: int) -> _KVMemory:
+        return _KVMemory(self._shape, pages, self._dtype)

@@ -66,4 +66,6 @@ def load_decoder(model: Description, weights: Weights, kernels: Kernels[Rows]) -
             head = None if torch.equal(head, embedding) else head
         return kernels.vocabulary(embedding, head, norm("model.norm"))
 
-    return Decoder(vocabulary(), [layer(f"model.layers.{index}") for index in range(shape.layers)])
+    decoder = Decoder(vocabulary(), [layer(f"model.layers.{index}") for index in range(shape.layers)])
+    weights.check_all_taken()
+    return decoder

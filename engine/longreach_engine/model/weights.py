@@ -16,6 +16,8 @@ class Weights(Protocol):
 
     def take(self, name: str, *shape: int) -> torch.Tensor: ...
 
+    def check_all_taken(self) -> None: ...
+
 
 class FileWeights:
     def __init__(self, paths: list[Path]) -> None:

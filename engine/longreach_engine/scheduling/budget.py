@@ -19,6 +19,8 @@ class Clock:
     shape: ModelShape
     balance: int  # operations that take as long as reading a byte
     step_time: float
+    step_tokens: int  # at most
+    granule: int = 1  # long chunks run best at multiples of this
     rate: float = 0.0  # unknown until the first step, which gets the least budget
 
     def work(self, start: int, count: int) -> float:
@@ -34,7 +36,8 @@ class Clock:
     def fit(self, sequence: Sequence, work: float, most: int) -> int:
         """How many of a sequence's next tokens take no more than `work`."""
         counts = range(1, min(sequence.lag, most) + 1)
-        return bisect_right(counts, work, key=lambda count: self.work(sequence.computed, count))
+        fits = bisect_right(counts, work, key=lambda count: self.work(sequence.computed, count))
+        return fits - fits % self.granule if self.granule < fits < sequence.lag else fits
 
     def observe(self, spans: Iterable[tuple[int, int]], seconds: float) -> None:
         """Learn from a step's (start, count) pairs, unless it was too small to show the rate."""
@@ -46,7 +49,7 @@ class Clock:
         return 2 * numbers * self.balance
 
 
-def share_step(running: list[Sequence], clock: Clock, max_tokens: int, step: int) -> dict[Sequence, int]:
+def share_step(running: list[Sequence], clock: Clock, step: int) -> dict[Sequence, int]:
     """Each sequence's tokens for this step: decodes first, then prompts, the nearest its end first."""
     counts = {sequence: 1 for sequence in running if sequence.lag == 1}
     prompts = [sequence for sequence in running if sequence.lag > 1]
@@ -56,7 +59,7 @@ def share_step(running: list[Sequence], clock: Clock, max_tokens: int, step: int
     budget = clock.budget(max(sequence.computed for sequence in prompts))
     # However many sequences decode, prompts keep half a budget.
     work = max(budget - sum(clock.work(sequence.computed, 1) for sequence in counts), budget / 2)
-    room = max(max_tokens - len(counts), 1)
+    room = max(clock.step_tokens - len(counts), 1)
 
     # Prompts take turns at a fixed share, so that a stream of short ones cannot starve a long one.
     due = min(prompts, key=lambda sequence: (sequence.last_turn, sequence.rank))

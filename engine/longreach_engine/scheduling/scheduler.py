@@ -19,7 +19,7 @@ class Scheduler:
     def __init__(
         self, config: EngineConfig, info: EngineInfo, cache: PrefixCache, tiers: Tiers, clock: Clock
     ) -> None:
-        self._config, self._info, self._cache, self._tiers, self._clock = config, info, cache, tiers, clock
+        self._info, self._cache, self._tiers, self._clock = info, cache, tiers, clock
         self._queues = Queues(cache, config.max_running)
         self._sequences: dict[int, Sequence] = {}
         self._ranks, self._step = count(), 0
@@ -44,8 +44,8 @@ class Scheduler:
         self._step += 1
         preemptions = self._queues.make_room()
         self._report = StepReport(admissions=self._queues.admit(self._step), preemptions=preemptions)
-        counts = share_step(self._queues.running, self._clock, self._config.max_step_tokens, self._step)
-        return [sequence.chunk(tokens) for sequence, tokens in counts.items()]
+        counts = share_step(self._queues.running, self._clock, self._step)
+        return [sequence.chunk(tokens, self._goes_on(sequence)) for sequence, tokens in counts.items()]
 
     def advance(self, plan: Plan, samples: Samples) -> StepReport:
         if any(len(chunk.tokens) > 1 for chunk in plan):
@@ -81,6 +81,17 @@ class Scheduler:
         sampling = sequence.request.sampling
         if token in sampling.stop_token_ids or (token in self._info.eos_tokens and not sampling.ignore_eos):
             return "stop"
-        if sequence.generated == sampling.max_tokens or sequence.length == self._info.limit:
-            return "length"
-        return None
+        return "length" if self._tokens_left(sequence) == 0 else None
+
+    def _tokens_left(self, sequence: Sequence) -> int:
+        most = sequence.request.sampling.max_tokens or self._info.limit
+        return min(most - sequence.generated, self._info.limit - sequence.length)
+
+    def _goes_on(self, sequence: Sequence) -> bool:
+        """Whether a decode can be followed by another, which a runner may then start early."""
+        return (
+            sequence.lag == 1
+            and self._tokens_left(sequence) > 1
+            and self._tiers.of(sequence.length + 1) == sequence.tier
+            and self._cache.grow(sequence.chain, ahead=1)
+        )

@@ -35,11 +35,13 @@ class Sequence:
     def generated(self) -> int:
         return self.length - len(self.request.prompt)
 
-    def chunk(self, count: int) -> Chunk:
-        draw = None
-        if count == self.lag:
-            sampling = self.request.sampling
-            seed = self.own_seed if sampling.seed is None else sampling.seed
-            draw = Draw(sampling, seed % 2**64 << 32 | self.generated)
-        tokens = self.chain.tokens[self.computed : self.computed + count]
-        return Chunk(self.request.id, tokens, self.computed, self.tier, self.chain.pages[:], draw)
+    def chunk(self, count: int, goes_on: bool) -> Chunk:
+        """`goes_on` says that the token drawn after this chunk will have a slot, and be decoded there."""
+        tokens, ends = self.chain.tokens[self.computed : self.computed + count], count == self.lag
+        draws = self._draw(0) if ends else None, self._draw(1) if ends and goes_on else None
+        return Chunk(self.request.id, tokens, self.computed, self.tier, self.chain.pages[:], *draws)
+
+    def _draw(self, ahead: int) -> Draw:
+        sampling = self.request.sampling
+        seed = self.own_seed if sampling.seed is None else sampling.seed
+        return Draw(sampling, seed % 2**64 << 32 | self.generated + ahead)

@@ -52,7 +52,7 @@ class _Linear:
 class _Attention:
     def __init__(self, spans: Spans, kv: list[BFloats], shape: ModelShape, threads: int) -> None:
         self._positions, self._tables, self._kv, self._threads = spans.positions(), spans.tables, kv, threads
-        self._tasks, rows = plan_tasks(spans, shape.kv_heads, shape.heads // shape.kv_heads, threads)
+        self._tasks, rows = plan_tasks(spans, shape.kv_heads, shape.group, threads)
         self._partials = np.empty((shape.kv_heads, rows, shape.head_size), np.float32)
         self._lses = np.empty((shape.kv_heads, rows), np.float32)
         self._width = shape.heads * shape.head_size

@@ -1,0 +1,77 @@
+"""Setting a GPU up to serve: measuring a step's memory, and compiling, planning and capturing."""
+
+from array import array
+
+import torch
+from torch import Tensor
+
+from longreach_engine import host
+from longreach_engine.config import EngineConfig, ModelShape, pages_for
+from longreach_engine.execution.capacity import Capacity, Memory
+from longreach_engine.execution.device_runner import DeviceRunner
+from longreach_engine.execution.graphs import DecodeGraphs
+from longreach_engine.kernels.gpu.backend import TritonKernels
+from longreach_engine.kernels.gpu.contest import fastest_library
+from longreach_engine.kernels.gpu.library import Library, operations
+from longreach_engine.messages import MAX_LOGPROBS, Sampling
+from longreach_engine.model.decoder import Decoder
+from longreach_engine.plan import Chunk, Draw, Plan
+from longreach_engine.positions.angles import Angles
+
+_MARGIN = 1 << 30  # bytes for graphs, libraries' kernels and plans, and fragmentation
+
+
+class DeviceBackend:
+    name = "triton"
+
+    def __init__(self, config: EngineConfig, shape: ModelShape, device: str, dtype: str) -> None:
+        self.device, self.dtype = device, dtype
+        self.step_tokens, self.granule = config.max_step_tokens or 4096, 1
+        self._shape, self._running, self._on_gpu = shape, config.max_running, device == "cuda"
+        rows = self.step_tokens + self._running
+        self.kernels = TritonKernels(shape, getattr(torch, dtype), torch.device(device), rows)
+
+    def memory(self) -> Memory:
+        if not self._on_gpu:
+            return Memory.of_host(host.free_memory())
+        return Memory(free=torch.cuda.mem_get_info()[0], working=_MARGIN, share=1)
+
+    def measure(self, decoder: Decoder[Tensor], angles: Angles, memory: Memory) -> Memory:
+        if not self._on_gpu:
+            return memory
+        torch.cuda.empty_cache()
+        before = torch.cuda.memory_reserved()
+        self.rehearse(decoder, angles)
+        peak = torch.cuda.memory_reserved() - before  # torch gives nothing back until it is told to
+        torch.cuda.empty_cache()
+        weights = self._shape.weights * getattr(torch, self.dtype).itemsize
+        # Graphs keep a pool of their own, which the largest step's peak also bounds.
+        return Memory(free=torch.cuda.mem_get_info()[0] + weights, working=2 * peak + _MARGIN, share=1)
+
+    def rehearse(self, decoder: Decoder[Tensor], angles: Angles) -> None:
+        """Run the largest step that the scheduler can plan, and a small one: all kernels compile."""
+        greediest = Sampling(top_k=self._shape.vocabulary - 1, top_p=0.5, logprobs=MAX_LOGPROBS)
+
+        def plan(*counts: int) -> Plan:
+            tables = (array("i", range(pages_for(count))) for count in counts)
+            return [
+                Chunk(index, array("i", [0] * count), 0, 1, table, Draw(greediest, 0))
+                for index, (count, table) in enumerate(zip(counts, tables, strict=True))
+            ]
+
+        runner = DeviceRunner(decoder, self.kernels.kv_memory(pages_for(self.step_tokens)), angles, None)
+        runner.run(plan(self.step_tokens, *[1] * (self._running - 1)))
+        runner.run(plan(1))
+
+    @torch.inference_mode()
+    def runner(self, decoder: Decoder[Tensor], angles: Angles, capacity: Capacity) -> DeviceRunner:
+        memory = self.kernels.kv_memory(capacity.pages + 1)
+        offered = operations(memory.device) if self._on_gpu else {}
+        candidates = [Library(name, operation) for name, operation in offered.items()]
+        memory.library = fastest_library(memory, candidates, min(self.step_tokens, 2048), capacity.limit)
+        if memory.library:
+            self.name, self.granule = f"triton and {memory.library.name}", memory.library.query_sizes[-1]
+        graphs = DecodeGraphs(
+            decoder, memory, angles, self._running, pages_for(capacity.limit), capacity.pages
+        )
+        return DeviceRunner(decoder, memory, angles, graphs)

@@ -1,0 +1,157 @@
+"""Paged causal attention on tensor cores, for prompts and decoding alike.
+
+A *row* is one query head of one token. The rows that share a KV head are numbered token by token,
+so that a group reads its keys once. A *task* takes a block of rows over a range of keys, and
+leaves a *partial*: an output and its log-sum-exp. `merge` then folds each token's partials.
+Partials are [partial][head][head size] and [partial][head] in float32; `pages.py` has the KV layout.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from longreach_engine.config import PAGE_SIZE, ModelShape
+from longreach_engine.kernels.gpu.tasks import TASK_COLUMNS, Tiling
+
+_PAGE = tl.constexpr(PAGE_SIZE)
+_COLUMNS = tl.constexpr(TASK_COLUMNS)
+_NOTHING = tl.constexpr(-1e30)  # the log-sum-exp of no keys; finite, so that differences are not NaN
+_LN_2 = tl.constexpr(math.log(2))
+_FEW_TOKENS = 128  # up to here a token has many partials, and beyond it few
+
+
+@triton.jit
+def _attend_keys(
+    state: Any, queries: tl.tensor, positions: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    table: tl.tensor, start: tl.tensor, stop: tl.tensor, CAUSAL: tl.constexpr, SCALE: tl.constexpr,
+    KV_WIDTH: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, KEYS: tl.constexpr,
+) -> Any:  # fmt: skip
+    """Carry an online softmax, in base 2, over keys `start` up to `stop`."""
+    mixed, peak, total = state
+    offsets, dims = tl.arange(0, KEYS), tl.arange(0, SIZE_BLOCK)[None, :]
+    for first in range(start, stop, KEYS):
+        slot = tl.load(table + first // _PAGE).to(tl.int64) * _PAGE + first % _PAGE
+        at, written = slot * KV_WIDTH + (offsets[:, None] * KV_WIDTH + dims), dims < SIZE
+        if CAUSAL:  # a later slot may hold an earlier owner's NaN, which would survive a weight of 0
+            written = written & (first + offsets[:, None] < stop)
+        scores = tl.dot(queries, tl.trans(tl.load(keys + at, written, 0.0)), input_precision="ieee")
+        if CAUSAL:
+            scores = tl.where(first + offsets[None, :] <= positions[:, None], scores, -float("inf"))
+        raised = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+        weights, fade = tl.exp2(scores * SCALE - raised[:, None]), tl.exp2(peak - raised)
+        tile = tl.load(values + at, written, 0.0)
+        mixed = tl.dot(weights.to(tile.dtype), tile, mixed * fade[:, None], input_precision="ieee")
+        peak, total = raised, total * fade + tl.sum(weights, 1)
+    return mixed, peak, total
+
+
+@triton.jit
+def _attend(
+    qkv: tl.tensor, keys: tl.tensor, values: tl.tensor, tables: tl.tensor, tasks: tl.tensor,
+    outs: tl.tensor, lses: tl.tensor, SCALE: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+) -> None:  # fmt: skip
+    task, kv_head = tasks + tl.program_id(0) * _COLUMNS, tl.program_id(1)
+    first_row, row_count = tl.load(task), tl.load(task + 1)
+    if row_count == 0:
+        return
+    table, start, stop = tables + tl.load(task + 2), tl.load(task + 3), tl.load(task + 4)
+    shift, partial, parts = tl.load(task + 5), tl.load(task + 6), tl.load(task + 7)
+
+    rows, dims = first_row + tl.arange(0, ROWS), tl.arange(0, SIZE_BLOCK)[None, :]
+    tokens, heads, real = rows // GROUP, kv_head * GROUP + rows % GROUP, rows < first_row + row_count
+    inside = real[:, None] & (dims < SIZE)
+    queries = tl.load(qkv + (tokens * (GROUP + 2) * KV_HEADS + heads)[:, None] * SIZE + dims, inside, 0.0)
+
+    # Keys up to the block's first token are visible to all of it, and need no mask.
+    edge = tl.maximum(start, tl.minimum(stop, (first_row // GROUP + shift + 1) // KEYS * KEYS))
+    keys, values = keys + kv_head * SIZE, values + kv_head * SIZE
+    state = (
+        tl.zeros((ROWS, SIZE_BLOCK), tl.float32),
+        tl.full((ROWS,), _NOTHING, tl.float32),
+        tl.zeros((ROWS,), tl.float32),
+    )
+    state = _attend_keys(
+        state, queries, tokens + shift, keys, values, table, start, edge, False,
+        SCALE, KV_HEADS * SIZE, SIZE, SIZE_BLOCK, KEYS,
+    )  # fmt: skip
+    mixed, peak, total = _attend_keys(
+        state, queries, tokens + shift, keys, values, table, edge, stop, True,
+        SCALE, KV_HEADS * SIZE, SIZE, SIZE_BLOCK, KEYS,
+    )  # fmt: skip
+
+    total = tl.where(total == 0, 1.0, total)
+    at = (partial + tokens * parts) * GROUP * KV_HEADS + heads
+    tl.store(outs + at[:, None] * SIZE + dims, mixed / total[:, None], inside)
+    tl.store(lses + at, (peak + tl.log2(total)) * _LN_2, real)
+
+
+@triton.jit
+def _merge(
+    outs: tl.tensor, lses: tl.tensor, edges: tl.tensor, merged: tl.tensor, HEADS: tl.constexpr,
+    SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, PARTS: tl.constexpr, HEAD_BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0)
+    heads, dims = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK), tl.arange(0, SIZE_BLOCK)
+    start, stop = tl.load(edges + token), tl.load(edges + token + 1)
+    mixed = tl.zeros((HEAD_BLOCK, SIZE_BLOCK), tl.float32)
+    peak, total = tl.full((HEAD_BLOCK,), _NOTHING, tl.float32), tl.zeros((HEAD_BLOCK,), tl.float32)
+    for first in range(start, stop, PARTS):
+        parts = first + tl.arange(0, PARTS)[:, None]
+        at, real = parts * HEADS + heads[None, :], (parts < stop) & (heads[None, :] < HEADS)
+        lse = tl.load(lses + at, real, _NOTHING)
+        out = tl.load(outs + at[:, :, None] * SIZE + dims, real[:, :, None] & (dims < SIZE), 0.0)
+        raised = tl.maximum(peak, tl.max(lse, 0))
+        weights, fade = tl.exp(lse - raised[None, :]), tl.exp(peak - raised)
+        mixed = mixed * fade[:, None] + tl.sum(out * weights[:, :, None], 0)
+        peak, total = raised, total * fade + tl.sum(weights, 0)
+    inside = (heads[:, None] < HEADS) & (dims < SIZE)
+    tl.store(merged + (token * HEADS + heads[:, None]) * SIZE + dims, mixed / total[:, None], inside)
+
+
+@dataclass(frozen=True)
+class Partials:
+    outs: Tensor
+    lses: Tensor  # in base e, as libraries give them
+
+
+def _size_block(shape: ModelShape) -> int:
+    return int(max(16, triton.next_power_of_2(shape.head_size)))
+
+
+def attend(
+    qkv: Tensor,
+    kv: Tensor,
+    tables: Tensor,
+    tasks: Tensor,
+    partials: Partials,
+    shape: ModelShape,
+    tiling: Tiling,
+) -> None:
+    """qkv: [tokens, ...], rotated queries first; tasks: [tasks * TASK_COLUMNS]."""
+    scale = math.log2(math.e) / math.sqrt(shape.head_size)
+    _attend[len(tasks) // TASK_COLUMNS, shape.kv_heads](
+        qkv, kv[0], kv[1], tables, tasks, partials.outs, partials.lses, scale, shape.group, shape.kv_heads,
+        shape.head_size, _size_block(shape), tiling.rows, tiling.keys,
+        num_warps=tiling.warps, num_stages=tiling.stages,
+    )  # fmt: skip
+
+
+def merge(partials: Partials, edges: Tensor, out: Tensor, shape: ModelShape) -> None:
+    """Token t's partials are edges[t] up to edges[t + 1]. out: [tokens, heads * head size]."""
+    parts, heads = (32, 1) if len(out) <= _FEW_TOKENS else (1, 16)
+    _merge[len(out), triton.cdiv(shape.heads, heads)](
+        partials.outs,
+        partials.lses,
+        edges,
+        out,
+        shape.heads,
+        shape.head_size,
+        _size_block(shape),
+        parts,
+        heads,
+    )

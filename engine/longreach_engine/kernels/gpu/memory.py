@@ -1,0 +1,83 @@
+"""The device's KV memory, and a batch bound to it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from longreach_engine.config import PAGE_SIZE, ModelShape
+from longreach_engine.kernels.batch import Batch, Spans
+from longreach_engine.kernels.gpu.attention import Partials, attend, merge
+from longreach_engine.kernels.gpu.library import MAX_RUNS, Library
+from longreach_engine.kernels.gpu.pages import rotate_and_store
+from longreach_engine.kernels.gpu.tasks import Tiling, most_partials, plan_tasks
+from longreach_engine.kernels.gpu.transfer import upload
+
+
+@dataclass(frozen=True)
+class Step:
+    tokens: Tensor
+    store: Callable[[int, Tensor], Tensor]
+    wanted: Callable[[Tensor], Tensor]
+    attend: Callable[[int, Tensor], Tensor]
+    attend_wanted: Callable[[int, Tensor], Tensor]
+
+
+class DeviceMemory:
+    """Holds all that attention needs for steps of up to `rows` rows, so that no step can ask for more."""
+
+    def __init__(
+        self, shape: ModelShape, pages: int, rows: int, tilings: tuple[Tiling, Tiling],
+        dtype: torch.dtype, device: torch.device,
+    ) -> None:  # fmt: skip
+        self.shape, self.device, self._tilings = shape, device, tilings
+        self.library: Library | None = None
+        layout = shape.layers, 2, pages * PAGE_SIZE, shape.kv_heads, shape.head_size
+        self.kv = torch.empty(layout, dtype=dtype, device=device).unbind()
+        partials = most_partials(rows, shape.group, tilings) + MAX_RUNS * rows
+        outs = torch.empty(partials, shape.heads, shape.head_size, device=device)
+        self._partials = Partials(outs, torch.empty(partials, shape.heads, device=device))
+
+    def bind(self, batch: Batch, into: Tensor | None = None) -> Step:
+        """With `into`, batches of equally many decodes put each input at the same address in it."""
+        inputs: list[np.ndarray] = [batch.tokens, batch.slots, batch.cos, batch.sin, batch.wanted_rows]
+        attention, (tokens, slots, cos, sin, wanted_rows) = self._attention(batch.spans, inputs, into)
+
+        def store(layer: int, qkv: Tensor) -> Tensor:
+            rotate_and_store(qkv, cos, sin, slots, self.kv[layer], self.shape)
+            return qkv
+
+        if len(batch.wanted_rows) == len(batch.tokens):
+            return Step(tokens, store, lambda rows: rows, attention, attention)
+        wanted_attention, _ = self._attention(batch.wanted_spans(), [], None)
+        return Step(tokens, store, lambda rows: rows[wanted_rows], attention, wanted_attention)
+
+    def prepare(self) -> bool:
+        return False
+
+    def _attention(
+        self, spans: Spans, passengers: list[np.ndarray], into: Tensor | None
+    ) -> tuple[Callable[[int, Tensor], Tensor], list[Tensor]]:
+        """Plan attention and send the plan, along with the `passengers`."""
+        shape, library, partials = self.shape, self.library, self._partials
+        spans, pasts, spare = library.carve(spans) if library else (spans, [], np.zeros_like(spans.counts))
+        plan = plan_tasks(spans, shape.group, self._tilings, spare)
+        # The tables go last, as the one array whose size the number of decodes does not fix.
+        *sent, narrow, wide, edges, tables = upload(
+            [*passengers, *plan.tasks, plan.edges, spans.tables], self.device, into
+        )
+
+        def attention(layer: int, qkv: Tensor) -> Tensor:
+            for tasks, tiling in zip((narrow, wide), self._tilings, strict=True):
+                if len(tasks):
+                    attend(qkv, self.kv[layer], tables, tasks, partials, shape, tiling)
+            for past in pasts:
+                assert library
+                library.attend(past, qkv, self.kv[layer], partials, plan.edges, shape)
+            out = qkv.new_empty(len(qkv), shape.heads * shape.head_size)
+            merge(partials, edges, out, shape)
+            return out
+
+        return attention, sent
