@@ -82,7 +82,9 @@ class Engine:
                 if not 0 <= token < self.info.vocabulary:
                     known = f"the model's ids run from 0 to {self.info.vocabulary - 1}"
                     raise RequestError(f"{field} has the token id {token}, but {known}.", field)
-        return self._stream(Request(next(self._ids), array("i", prompt), sampling, tuple(namespace)))
+        if not all(isinstance(part, str) for part in namespace):
+            raise RequestError("A namespace must consist of strings.", "namespace")
+        return self._stream(Request(next(self._ids), array("i", list(prompt)), sampling, tuple(namespace)))
 
     async def _stream(self, request: Request) -> AsyncGenerator[Output, None]:
         if self.stopped.is_set():

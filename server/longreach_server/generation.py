@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from longreach_engine import Engine, EngineError, Output, Sampling
@@ -60,7 +60,11 @@ class Service:
 
     def start(self, job: Job) -> AsyncGenerator[Piece, None]:
         """Check a job now, and run it when the result is iterated. Closing the result aborts it."""
-        return self._pieces(job, self.engine.generate(job.prompt.tokens, job.sampling, job.namespace))
+        sampling, eos = job.sampling, self.tokenizer.eos
+        # Some fine-tunes name their end-of-turn token in the tokenizer's files alone.
+        if eos is not None and eos < self.engine.info.vocabulary and not sampling.ignore_eos:
+            sampling = replace(sampling, stop_token_ids=sampling.stop_token_ids | {eos})
+        return self._pieces(job, self.engine.generate(job.prompt.tokens, sampling, job.namespace))
 
     async def _pieces(self, job: Job, outputs: AsyncGenerator[Output, None]) -> AsyncGenerator[Piece, None]:
         metrics = self.metrics

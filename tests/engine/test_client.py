@@ -33,6 +33,10 @@ async def test_an_engine_streams_refuses_aborts_and_stops(tiny):
             with pytest.raises(error):
                 engine.generate(prompt)
 
+        with pytest.raises(RequestError):
+            engine.generate([5], namespace=[object()])
+        assert await collect(engine.generate(b"abcd", Sampling(1)))
+
         async with aclosing(engine.generate([5], ENDLESS)) as outputs:
             await anext(outputs)
             assert engine.load.running == 1

@@ -39,6 +39,8 @@ def refusal(folder, **settings):
         ({"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 0}}, "factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"max_position_embeddings": 0}, "max_position_embeddings"),
+        ({"num_hidden_layers": 0}, "num_hidden_layers"),
+        ({"rms_norm_eps": -1.0}, "rms_norm_eps"),
         ({"num_hidden_layers": 3}, "model.layers.2"),
         ({"num_hidden_layers": 1}, "model.layers.1"),
         ({"intermediate_size": 128}, "gate_proj"),

@@ -179,3 +179,13 @@ def test_bad_logits_fail_one_request_alone():
     model.poisoned.add(0)
     failed, fine = driver.run_together([token_ids(5), token_ids(5, seed=1)])
     assert ([output.finish_reason for output in failed], len(fine)) == (["error"], 8)
+
+
+def test_the_oldest_reply_does_not_wait_behind_younger_ones_at_a_tiers_edge():
+    driver, _ = fake_engine(pages=16, window=256)
+    oldest = driver.add(token_ids(250), 20)
+    for seed, (length, most) in enumerate([(260, 240), (260, 240), (70, 180)], 1):
+        driver.add(token_ids(length, seed), most)
+    for _ in range(30):
+        driver.step()
+    assert len(driver.outputs[oldest]) == 20

@@ -51,6 +51,14 @@ CHATS = [
             {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": "{"}}]}
         ]
     },
+    {
+        "messages": [
+            {
+                "role": "assistant",
+                "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": "[" * 600 + "]" * 600}}],
+            }
+        ]
+    },
     {"top_logprobs": 2},
     {"max_completion_tokens": 0},
     {"tools": [{"type": "function"}]},

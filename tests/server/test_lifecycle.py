@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from support.models import token_ids, words
+from support.models import END_OF_TURN, token_ids, words, write_model
 from support.serving import COMMAND, eventually, serving
 
 ENDLESS = {"prompt": "the", "max_tokens": 10**6, "ignore_eos": True}
@@ -114,3 +114,12 @@ def test_sigterm_lets_open_requests_finish(tiny):
             assert b'"finish_reason":"length"' in reply.read()
         server.process.wait(30)
         assert server.process.stderr.read() == ""
+
+
+def test_the_tokenizers_own_end_token_ends_a_reply(tmp_path):
+    folder = write_model(tmp_path, eos_token_id=None)
+    with serving(folder, "--max-context", "20000") as server:
+        choice = server.complete(
+            "the", max_tokens=19000, temperature=50, seed=0, return_token_ids=True
+        ).json()["choices"][0]
+    assert (choice["finish_reason"], choice["token_ids"][-1]) == ("stop", END_OF_TURN)

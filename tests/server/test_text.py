@@ -5,7 +5,7 @@ import pytest
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from longreach_engine import RequestError
+from longreach_engine import RequestError, StartupError
 from longreach_server.text.detokenizer import Detokenizer, StopScanner
 from longreach_server.text.template import ChatTemplate
 from longreach_server.text.tokenizer import Tokenizer
@@ -128,3 +128,9 @@ def test_a_model_with_no_template_points_to_completions(folder):
     (folder / "tokenizer_config.json").unlink()
     with pytest.raises(RequestError, match="/v1/completions"):
         ChatTemplate(folder, Tokenizer(folder)).encode([{"role": "user", "content": "the"}])
+
+
+def test_a_broken_template_is_refused_at_start_up(folder):
+    (folder / "chat_template.jinja").write_text("{% if")
+    with pytest.raises(StartupError, match="chat template"):
+        ChatTemplate(folder, Tokenizer(folder))

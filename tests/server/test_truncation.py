@@ -122,3 +122,20 @@ def test_random_chats_fit_and_lose_only_their_oldest_whole_parts(truncator, read
     assert None not in gone
     assert max(gone, default=-1) < min(stayed, default=1000)
     assert len(whole.tokens) > BUDGET or prompt == whole
+
+
+def test_short_turns_after_a_huge_one_survive_it(truncator):
+    chat = [message("user", words(2 * LIMIT)), *(message("user", words(5, turn)) for turn in range(4))]
+    assert truncator.fit_chat(chat, BUDGET).dropped_messages == 1
+
+
+def test_a_large_system_message_still_leaves_recent_turns(truncator):
+    for turns in range(30, 50):
+        chat = [message("system", words(750)), *(message("user", words(5, turn)) for turn in range(turns))]
+        assert 0 < truncator.fit_chat(chat, BUDGET).dropped_messages < turns - 10
+
+
+@pytest.mark.parametrize("count", range(150, 260, 9))
+def test_typed_control_tokens_do_not_waste_the_budget(truncator, count):
+    prompt = truncator.fit_chat([message("user", "<|end|>\n" * count)], BUDGET)
+    assert 0.9 * BUDGET < len(prompt.tokens) <= BUDGET

@@ -1,5 +1,6 @@
 """What a checkpoint's config says, checked against what the decoder can do."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,15 @@ _IMPLEMENTED = {
     "quantization_config": (None,),
     "sliding_window": (None,),
     "rope_interleaved": (None, False),
+}
+_SIZES = {
+    "num_hidden_layers": "layers",
+    "hidden_size": "hidden",
+    "intermediate_size": "mlp",
+    "num_attention_heads": "heads",
+    "num_key_value_heads": "kv_heads",
+    "head_dim": "head_size",
+    "vocab_size": "vocabulary",
 }
 
 
@@ -51,15 +61,11 @@ def describe(folder: Path) -> Description:
 def _describe(config: LlamaConfig, folder: Path) -> Description:
     values = config.to_dict()
     shape = ModelShape(
-        layers=values["num_hidden_layers"],
-        hidden=values["hidden_size"],
-        mlp=values["intermediate_size"],
-        heads=values["num_attention_heads"],
-        kv_heads=values["num_key_value_heads"],
-        head_size=values["head_dim"],
-        vocabulary=values["vocab_size"],
-        tied=values["tie_word_embeddings"],
+        **{ours: values[name] for name, ours in _SIZES.items()}, tied=values["tie_word_embeddings"]
     )
+    for name in (*_SIZES, "rms_norm_eps"):
+        if not 0 < values[name] < math.inf:
+            raise ValueError(f"{name} is {values[name]}; it must be above 0.")
     if shape.heads % shape.kv_heads:
         raise ValueError(f"{shape.heads} heads do not divide among {shape.kv_heads} key-value heads.")
 
@@ -68,6 +74,8 @@ def _describe(config: LlamaConfig, folder: Path) -> Description:
     for source in (values, read_json(folder / "generation_config.json", optional=True)):
         named = source.get("eos_token_id")
         eos_tokens.update(named if isinstance(named, list) else [named])
+    if not all(isinstance(token, int | None) for token in eos_tokens):
+        raise StartupError(f"eos_token_id in {folder} must be token ids, not {eos_tokens}.")
     return Description(
         shape,
         read_rotary(values["rope_parameters"], shape.head_size, values["max_position_embeddings"]),

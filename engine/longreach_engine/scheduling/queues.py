@@ -19,6 +19,7 @@ class Queues:
         self.running: list[Sequence] = []  # both in order of arrival
         self.waiting: list[Sequence] = []
         self._cache, self._max_running = cache, max_running
+        self._returning: set[Sequence] = set()
         self._changed = False  # whether another try at admission could end differently
 
     @property
@@ -29,10 +30,16 @@ class Queues:
         insort(self.waiting, sequence, key=_RANK)
         self._changed = True
 
+    def requeue(self, sequence: Sequence) -> None:
+        """Enqueue a sequence in mid-reply, which younger ones must make room for."""
+        self.enqueue(sequence)
+        self._returning.add(sequence)
+
     def remove(self, sequence: Sequence) -> None:
         """Take a sequence out of its queue. Its finished pages stay in the cache."""
         (self.running if sequence.chain.pages else self.waiting).remove(sequence)
         self._cache.detach(sequence.chain)
+        self._returning.discard(sequence)
         sequence.computed = 0
         self._changed = True
 
@@ -44,14 +51,26 @@ class Queues:
 
     def make_room(self) -> int:
         """Give each new token a slot, preempting the youngest sequences. Returns how many."""
-        preempted = 0
+        before = len(self.waiting)
         for sequence in self.running:  # shrinks from its end, never before `sequence`
             while sequence.chain.pages and not self._cache.grow(sequence.chain):
-                youngest = self.running[-1]
-                self.remove(youngest)
-                self.enqueue(youngest)
-                preempted += 1
-        return preempted
+                self._preempt_youngest()
+        need = 0
+        for sequence in sorted(self._returning, key=_RANK):
+            need += pages_for(sequence.length)
+            while (
+                need > self._cache.allocator.available
+                and self.running
+                and self.running[-1].rank > sequence.rank
+            ):
+                self._preempt_youngest()
+        self._returning.clear()
+        return len(self.waiting) - before
+
+    def _preempt_youngest(self) -> None:
+        youngest = self.running[-1]
+        self.remove(youngest)
+        self.enqueue(youngest)
 
     def admit(self, step: int) -> list[Admission]:
         """Start the waiting sequences that fit, and describe those that start for the first time."""

@@ -73,7 +73,7 @@ class Scheduler:
                 tier,
                 self._cache.chain(sequence.chain.tokens, tier, request.namespace),
             )
-            self._queues.enqueue(sequence)
+            self._queues.requeue(sequence)
         token, logprobs = (sample.token, sample.logprobs) if sample else (-1, None)
         return Output(request.id, token, logprobs, reason, sequence.cached_tokens or 0, scale)
 

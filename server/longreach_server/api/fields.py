@@ -24,7 +24,8 @@ Stops = Annotated[
     list[Annotated[Text, Field(min_length=1, max_length=1024)]],
     Field(max_length=64),
     BeforeValidator(
-        lambda value: [value] if isinstance(value, str) else value, json_schema_input_type=str | list[str]
+        lambda value: [value] * bool(value) if isinstance(value, str) else value,
+        json_schema_input_type=str | list[str],
     ),
 ]
 
@@ -67,6 +68,7 @@ class GenerationRequest(Schema):
         "allowed_token_ids": (),
         "prompt_logprobs": (),
         "structured_outputs": (),
+        **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
         "truncate_prompt_tokens": (),
     }
 

@@ -24,6 +24,10 @@ class ChatTemplate:
         elif isinstance(source, list):
             source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
         self._source: str | None = source
+        try:
+            render_jinja_template([], chat_template=source or "")  # compiles it
+        except (TemplateError, TypeError) as error:
+            raise StartupError(f"The chat template in {folder} is not valid: {error}") from None
 
     def encode(self, messages: list[Message]) -> list[int]:
         """Only the template can write a control token; one that a message spells stays text."""
@@ -37,7 +41,7 @@ class ChatTemplate:
                 add_generation_prompt=True,
                 **variables,
             )
-        except (TemplateError, TypeError, ValueError) as error:
+        except (TemplateError, TypeError, ValueError, RecursionError) as error:
             raise RequestError(
                 f"The model's chat template refused the messages: {error}", "messages"
             ) from None

@@ -42,6 +42,7 @@ class Tokenizer:
             if name.endswith("_token") and isinstance(value, str | dict)
         }
         self._bos = inner.token_to_id(self.named_tokens.get("bos_token", ""))
+        self.eos: int | None = inner.token_to_id(self.named_tokens.get("eos_token", ""))
 
         # Control tokens are matched before normalizing. So a splitter inside one hides it from the
         # match, and the normalizer then takes the splitter out: what is left is ordinary text.
@@ -75,8 +76,10 @@ class Tokenizer:
     def count(self, texts: list[str]) -> list[int]:
         return [len(encoding) for encoding in self._inner.encode_batch_fast(texts, add_special_tokens=False)]
 
-    def locate(self, texts: list[str]) -> list[tokenizers.Encoding]:
-        """Encodings that know where in the text each token lies."""
+    def locate(self, texts: list[str], as_text: bool) -> list[tokenizers.Encoding]:
+        """Encodings that know where each token lies. With `as_text`, control tokens count as characters."""
+        if as_text:  # another first character breaks the spelling, and moves nothing
+            texts = [self._control_start.sub("(", text) for text in texts]
         return list(self._inner.encode_batch(texts, add_special_tokens=False))
 
     def opening_bytes(self, token: int) -> bytes:

@@ -44,7 +44,7 @@ class Truncator:
         whole = encode([text])
         if budget is None or len(whole) <= budget:
             return Prompt(whole)
-        tokens = self._cut_middles([text], encode, len(whole), budget) or whole
+        tokens = self._cut_middles([text], False, encode, len(whole), budget) or whole
         return Prompt(tokens, len(whole) - len(tokens))
 
     def fit_chat(self, messages: list[Message], budget: int | None) -> Prompt:
@@ -73,7 +73,7 @@ class Truncator:
             kept, tokens = without(cut), encode_without(cut)
         else:
             texts = [message["content"] for message in kept]
-            tokens = self._cut_middles(texts, encode_with, len(tokens), budget) or tokens
+            tokens = self._cut_middles(texts, True, encode_with, len(tokens), budget) or tokens
         if len(tokens) >= self.limit:
             raise ContextOverflowError(len(whole), self.limit, "messages")
         return Prompt(tokens, len(whole) - len(tokens), len(messages) - len(kept))
@@ -83,7 +83,10 @@ class Truncator:
 
         The lines are counted from the chat's start, so later turns and `max_tokens` move none.
         """
-        grid = max(1, prompt_budget(self.limit, None) // 4)
+        pinned = sum(
+            self.tokenizer.count([message["content"] for message in messages if message["role"] == "system"])
+        )
+        grid = max(1, self.limit // 64, (prompt_budget(self.limit, None) - pinned) // 4)
         texts = [
             "".join(
                 messages[index]["content"] + str(messages[index].get("tool_calls", "")) for index in group
@@ -92,18 +95,27 @@ class Truncator:
         ]
         counts = zip(self.tokenizer.count(texts), groups, strict=True)
         edges = accumulate((count + _TURN_MARKER_TOKENS * len(group) for count, group in counts), initial=0)
-        cuts = [cut for cut, (start, end) in enumerate(pairwise(edges)) if start // grid != end // grid]
-        return [*cuts, len(groups)]
+        cuts = {len(groups)}
+        for cut, (start, end) in enumerate(pairwise(edges)):
+            if start // grid != end // grid:
+                cuts.add(cut)
+            if end - start > grid // 2:  # a large group must not take the small ones after it along
+                cuts.add(cut + 1)
+        return sorted(cuts)
 
     def _cut_middles(
-        self, texts: list[str], encode: Callable[[list[str]], list[int]], length: int, budget: int
+        self,
+        texts: list[str],
+        as_text: bool,
+        encode: Callable[[list[str]], list[int]],
+        length: int,
+        budget: int,
     ) -> list[int] | None:
-        """Cap the texts at one length, the largest that fits. None if there is no such length."""
-        encodings = self.tokenizer.locate(texts)
+        """Cap the texts at the largest length that fits, if any does. `as_text` is as for `locate`."""
+        encodings = self.tokenizer.locate(texts, as_text)
         sizes = [len(encoding) for encoding in encodings]
         room = sum(sizes) - (length - budget)
         cap = bisect_right(range(1, budget + 1), room, key=lambda cap: sum(min(size, cap) for size in sizes))
-        cap = max(cap, budget if room < 0 else 0)  # the sizes mislead if a text spells control tokens
         while cap > 2 * _MARKER_TOKENS:
             pairs = zip(texts, encodings, strict=True)
             tokens = encode([self._cut_middle(text, encoding, cap) for text, encoding in pairs])
