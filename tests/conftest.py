@@ -1,17 +1,15 @@
+import os
+
 import pytest
+import torch
 
 pytest.register_assert_rewrite("support")
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # must be set before anything imports triton
 
-from support.models import LIMIT, write_model  # noqa: E402
-from support.serving import serving  # noqa: E402
+from support.models import write_model  # noqa: E402
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("tiny"))
-
-
-@pytest.fixture(scope="session")
-def server(tiny):
-    with serving(tiny, "--max-context", str(LIMIT), "--kv-memory", "16MiB") as running:
-        yield running

@@ -18,7 +18,7 @@ async def collect(outputs):
 
 async def test_an_engine_streams_refuses_aborts_and_stops(tiny):
     others = set(psutil.Process().children())
-    async with Engine(EngineConfig(str(tiny), dtype="float32", max_context=100_000)) as engine:
+    async with Engine(EngineConfig(str(tiny), device="cpu", dtype="float32", max_context=100_000)) as engine:
         (process,) = set(psutil.Process().children()) - others
         prompts, sampling = [token_ids(250), token_ids(30, seed=1)], Sampling(12, ignore_eos=True, logprobs=3)
         replies = await asyncio.gather(*(collect(engine.generate(prompt, sampling)) for prompt in prompts))

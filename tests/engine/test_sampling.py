@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 import torch
-from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from longreach_engine import RequestError, Sampling
 from longreach_engine.execution.sampling import sample
 from longreach_engine.plan import Draw
+from support.models import assert_drawn_as_transformers_filters
 
 LOGITS = np.random.default_rng(0).normal(0, 2.5, 700).astype(np.float32)
 DRAWS = 10_000
@@ -25,19 +25,9 @@ DRAWS = 10_000
     ids=str,
 )
 def test_tokens_follow_the_distribution_that_transformers_filters_give(settings):
-    sampling, scores = Sampling(**settings), torch.tensor(LOGITS)[None]
-    for warper in (
-        TemperatureLogitsWarper(sampling.temperature),
-        MinPLogitsWarper(sampling.min_p),
-        TopKLogitsWarper(sampling.top_k or len(LOGITS)),
-        TopPLogitsWarper(sampling.top_p),
-    ):
-        scores = warper(None, scores)
-    expected = scores[0].double().softmax(0).numpy() * DRAWS
+    sampling = Sampling(**settings)
     tokens = [sample(LOGITS, Draw(sampling, seed)).token for seed in range(DRAWS)]
-    counts = np.bincount(tokens, minlength=len(LOGITS))
-    assert not counts[expected == 0].any()
-    assert (abs(counts - expected) <= 4 * np.sqrt(expected) + 2).all()
+    assert_drawn_as_transformers_filters(tokens, LOGITS, sampling)
 
 
 @pytest.mark.parametrize(

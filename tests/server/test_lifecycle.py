@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from support.models import END_OF_TURN, token_ids, words, write_model
+from support.models import END_OF_TURN, fresh_pass, token_ids, words, write_model
 from support.serving import COMMAND, eventually, serving
 
 ENDLESS = {"prompt": "the", "max_tokens": 10**6, "ignore_eos": True}
@@ -123,3 +123,13 @@ def test_the_tokenizers_own_end_token_ends_a_reply(tmp_path):
             "the", max_tokens=19000, temperature=50, seed=0, return_token_ids=True
         ).json()["choices"][0]
     assert (choice["finish_reason"], choice["token_ids"][-1]) == ("stop", END_OF_TURN)
+
+
+def test_the_triton_kernels_serve_in_the_interpreter(tiny):
+    flags, prompt = ("--kernels", "triton", "--dtype", "float32"), token_ids(20)
+    with serving(tiny, *flags, env=os.environ | {"TRITON_INTERPRET": "1"}) as server:
+        choice = server.complete(
+            prompt, max_tokens=4, logprobs=0, ignore_eos=True, return_token_ids=True
+        ).json()["choices"][0]
+    expected = fresh_pass(tiny, prompt + choice["token_ids"])[19:23][range(4), choice["token_ids"]]
+    assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected.tolist(), abs=1e-3)

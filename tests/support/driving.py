@@ -4,10 +4,14 @@ from array import array
 from collections import defaultdict
 from itertools import count
 
+import torch
+
 from longreach_engine import EngineConfig, Sampling
 from longreach_engine.core import load_core
 from longreach_engine.messages import Request
 from support.models import LIMIT
+
+TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 class Driver:
@@ -18,7 +22,11 @@ class Driver:
     @classmethod
     def load(cls, model, **settings):
         return cls(
-            load_core(EngineConfig(str(model), **{"dtype": "float32", "max_context": LIMIT} | settings))
+            load_core(
+                EngineConfig(
+                    str(model), **{"device": "cpu", "dtype": "float32", "max_context": LIMIT} | settings
+                )
+            )
         )
 
     def add(self, prompt, max_tokens=8, namespace=(), **sampling):

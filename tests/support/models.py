@@ -4,6 +4,7 @@ import json
 import random
 
 import torch
+import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
@@ -103,3 +104,18 @@ def assert_matches_transformers(folder, prompt, outputs, window=WINDOW, factor=2
         assert output.rope_scale == scale
         for token, logprob in [(output.token, output.logprobs.chosen), *output.logprobs.top]:
             assert abs(logprob - passes[tier][length - 1, token]) < tolerance, f"at length {length}"
+
+
+def assert_drawn_as_transformers_filters(tokens, logits, sampling):
+    scores = torch.tensor(logits)[None]
+    for warper in (
+        transformers.TemperatureLogitsWarper(sampling.temperature),
+        transformers.MinPLogitsWarper(sampling.min_p),
+        transformers.TopKLogitsWarper(sampling.top_k or len(logits)),
+        transformers.TopPLogitsWarper(sampling.top_p),
+    ):
+        scores = warper(None, scores)
+    expected = scores[0].double().softmax(0) * len(tokens)
+    counts = torch.tensor(tokens).bincount(minlength=len(logits))
+    assert not counts[expected == 0].any()
+    assert ((counts - expected).abs() <= 4 * expected.sqrt() + 2).all()

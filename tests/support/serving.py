@@ -43,7 +43,7 @@ def eventually(condition, seconds=30):
 
 @contextmanager
 def serving(model, *flags, env=None):
-    command = [*COMMAND, str(model), "--port", "0", *flags]
+    command = [*COMMAND, str(model), "--port", "0", "--device", "cpu", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
         try:
             log = ""

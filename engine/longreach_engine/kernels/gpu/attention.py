@@ -8,7 +8,6 @@ Partials are [partial][head][head size] and [partial][head] in float32; `pages.p
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import triton
 import triton.language as tl
@@ -26,15 +25,16 @@ _FEW_TOKENS = 128  # up to here a token has many partials, and beyond it few
 
 @triton.jit
 def _attend_keys(
-    state: Any, queries: tl.tensor, positions: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    state: tl.tuple, queries: tl.tensor, positions: tl.tensor, keys: tl.tensor, values: tl.tensor,
     table: tl.tensor, start: tl.tensor, stop: tl.tensor, CAUSAL: tl.constexpr, SCALE: tl.constexpr,
     KV_WIDTH: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, KEYS: tl.constexpr,
-) -> Any:  # fmt: skip
+) -> tl.tuple:  # fmt: skip
     """Carry an online softmax, in base 2, over keys `start` up to `stop`."""
     mixed, peak, total = state
     offsets, dims = tl.arange(0, KEYS), tl.arange(0, SIZE_BLOCK)[None, :]
     for first in range(start, stop, KEYS):
-        slot = tl.load(table + first // _PAGE).to(tl.int64) * _PAGE + first % _PAGE
+        index = first // _PAGE
+        slot = (tl.load(table + index).to(tl.int64) - index) * _PAGE + first
         at, written = slot * KV_WIDTH + (offsets[:, None] * KV_WIDTH + dims), dims < SIZE
         if CAUSAL:  # a later slot may hold an earlier owner's NaN, which would survive a weight of 0
             written = written & (first + offsets[:, None] < stop)

@@ -35,7 +35,7 @@ def _gumbel(seed: tl.tensor, tokens: tl.tensor) -> tl.tensor:
 def _best(
     logits: tl.tensor, peak: tl.tensor, sharpness: tl.tensor, floor: tl.tensor, rejected: tl.tensor,
     seed: tl.tensor, NOISY: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
-) -> Any:  # fmt: skip
+) -> tl.tuple:  # fmt: skip
     """The best score, and its token, among logits that are at least `floor` and above `rejected`."""
     scores, winners = tl.full((BLOCK,), -_INFINITY, tl.float32), tl.zeros((BLOCK,), tl.int32)
     for first in range(0, SIZE, BLOCK):

@@ -15,6 +15,10 @@ Ints = NDArray[np.int32]
 # that token t's result goes to partial a + t * b.
 TASK_COLUMNS = 8
 
+# Triton divides its stages between the page table's load and the page's: fewer than five leave
+# keys and values with one buffer, and so no load in flight during the arithmetic.
+_STAGES = 5
+
 
 @dataclass(frozen=True)
 class Tiling:
@@ -33,9 +37,11 @@ def choose_tilings(shape: ModelShape, number_size: int, processors: int) -> tupl
     """A narrow tiling for decodes and a wide one for prompts. Both fit in 99 KiB of shared memory."""
     shrink = max(1, (1 << (shape.head_size - 1).bit_length()) * number_size // 256)
     keys, wave = max(16, PAGE_SIZE // shrink), max(1, processors // shape.kv_heads)
-    narrow = Tiling(rows=16, keys=keys, warps=4, stages=3, wave=max(1, 2 * processors // shape.kv_heads))
+    narrow = Tiling(
+        rows=16, keys=keys, warps=4, stages=_STAGES, wave=max(1, 2 * processors // shape.kv_heads)
+    )
     return narrow, Tiling(
-        rows=max(16, 128 // shrink), keys=keys, warps=8 if shrink == 1 else 4, stages=3, wave=wave
+        rows=max(16, 128 // shrink**2), keys=keys, warps=8 if shrink == 1 else 4, stages=_STAGES, wave=wave
     )
 
 

@@ -1,0 +1,82 @@
+"""The whole engine on the Triton kernels, with its fixed-address decodes and its running ahead."""
+
+import random
+
+import pytest
+import torch
+
+from longreach_engine import StartupError
+from support.driving import TRITON_DEVICE, Driver
+from support.models import assert_matches_transformers, token_ids, write_model
+
+WINDOW, PAGE_BYTES = 64, 64 * 2 * 2 * 32 * 4
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    settings = {"max_position_embeddings": WINDOW, "num_attention_heads": 2, "num_key_value_heads": 1}
+    return write_model(tmp_path_factory.mktemp("small"), **settings)
+
+
+def load(model, **settings):
+    defaults = {"kernels": "triton", "device": TRITON_DEVICE, "kv_memory": 40 * PAGE_BYTES, "max_running": 8}
+    return Driver.load(model, **defaults | settings)
+
+
+def test_mixed_tiers_cache_hits_and_a_tiers_edge_match_transformers(small):
+    driver = load(small, max_step_tokens=50)
+    prompts = [token_ids(WINDOW - 3), token_ids(150, seed=1), token_ids(150, seed=1)[:140]]
+    replies = driver.run_together(prompts, 7)
+    assert replies[2][0].cached_tokens == 128
+    for prompt, outputs in zip(prompts, replies, strict=True):
+        assert_matches_transformers(small, prompt, outputs, WINDOW)
+
+
+def test_each_decode_is_queued_once_and_before_the_scheduler_asks(small, monkeypatch):
+    driver, fed_on_device = load(small, rope="none"), []
+    graphs, forward = driver.core.runner.graphs, driver.core.runner.graphs.forward
+    monkeypatch.setattr(
+        graphs,
+        "forward",
+        lambda plan, tokens: fed_on_device.append(tokens is not None) or forward(plan, tokens),
+    )
+    prompt = token_ids(60)  # the reply crosses into a new page
+    assert_matches_transformers(small, prompt, driver.run(prompt, 9), window=1000)
+    assert fed_on_device == [False] + [True] * 7
+
+
+def test_running_ahead_changes_no_reply_through_stops_aborts_arrivals_and_preemption(small):
+    def replies(ahead):
+        rng = random.Random(0)
+        driver = load(small, max_context=128, kv_memory=3 * PAGE_BYTES, rope="none")
+        if not ahead:
+            driver.core.runner.graphs = None
+        for step in range(24):
+            if step in (0, 1, 2, 9, 15):
+                stops = frozenset(rng.sample(range(400), 60 if step in (1, 9) else 0))
+                driver.add(token_ids(rng.randrange(59, 62), step), 14, seed=step, stop_token_ids=stops)
+            if step == 19:
+                driver.core.scheduler.remove(4)
+            driver.step()
+        driver.finish()
+        reasons = {outputs[-1].finish_reason for outputs in driver.outputs.values()}
+        assert driver.preemptions and reasons >= {"stop", "length"}
+        return driver.outputs
+
+    ahead, plain = replies(True), replies(False)
+    assert ahead.keys() == plain.keys()
+    for request, outputs in ahead.items():
+        assert [output.token for output in outputs] == [output.token for output in plain[request]]
+        for ours, expected in zip(outputs, plain[request], strict=True):
+            assert ours.logprobs.chosen == pytest.approx(expected.logprobs.chosen, abs=1e-4)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="these are the refusals of a machine with no GPU")
+def test_what_cannot_run_here_is_refused_with_the_reason(small, monkeypatch):
+    with pytest.raises(StartupError, match="no CUDA device"):
+        load(small, device="cuda")
+    with pytest.raises(StartupError, match="bfloat16"):
+        load(small, dtype="bfloat16")
+    monkeypatch.delenv("TRITON_INTERPRET")
+    with pytest.raises(StartupError, match="TRITON_INTERPRET"):
+        load(small)

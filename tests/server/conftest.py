@@ -1,0 +1,10 @@
+import pytest
+
+from support.models import LIMIT
+from support.serving import serving
+
+
+@pytest.fixture(scope="session")
+def server(tiny):
+    with serving(tiny, "--max-context", str(LIMIT), "--kv-memory", "16MiB") as running:
+        yield running

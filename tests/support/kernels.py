@@ -1,0 +1,113 @@
+"""Checks of a backend against the reference backend in float32."""
+
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from longreach_engine import Sampling
+from longreach_engine.config import ModelShape, pages_for
+from longreach_engine.execution.runner import build_batch
+from longreach_engine.kernels.interface import Dense, Norm
+from longreach_engine.kernels.reference import ReferenceKernels
+from longreach_engine.plan import Chunk, Draw
+from longreach_engine.positions.angles import Angles
+from longreach_engine.positions.checkpoint import read_rotary
+from longreach_engine.positions.tiers import Tiers
+
+MIXED_STEPS = [(130, 1, 63), (1, 1, 1), (0, 70, 1), (5, 1, 0)]
+UNPAIRED_STEPS = [(1, 33), (1, 1), (1, 30), (64, 1)]
+
+
+def dense(outputs, inputs, biased=True):
+    weight = (torch.randn(outputs, inputs) / inputs**0.5).bfloat16()
+    return Dense(weight, torch.randn(outputs) if biased else None)
+
+
+def climbing(qkv):
+    """Scores that rise far past float32's range, from the one pair that rotation hardly turns."""
+    heads = qkv.view(len(qkv), 6, 64)
+    heads[:, :4] = 0
+    heads[:, :2, 31] = 8 * np.log(2)
+    heads[:, 2:4, 31] = (torch.arange(len(qkv)) // 50 * 64 - 128)[:, None]
+    return qkv
+
+
+@dataclass(frozen=True)
+class Subject:
+    kernels: Callable  # takes a shape
+    rows: Callable  # copies a float32 tensor into the backend's own type
+    tolerance: float  # for each row, relative: what rounding the inputs explains
+
+    def backends(self, head_size=64, group=1):
+        torch.manual_seed(0)
+        shape = ModelShape(1, 64, 64, 2 * group, 2, head_size, 100, True)
+        return self.kernels(shape), ReferenceKernels(shape, torch.float32)
+
+    def assert_close(self, ours, exact, slack=1.0):
+        assert ours.shape == exact.shape
+        error = torch.as_tensor(ours).float().cpu() - exact
+        assert (error.norm(dim=1) <= slack * self.tolerance * exact.norm(dim=1)).all()
+
+    def check_linear_layers(self, rows, outputs, inputs, biased=True):
+        ours, exact = self.backends()
+        first, second = dense(outputs, inputs, biased), dense(outputs, inputs, biased)
+        x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs)
+        norm = Norm(torch.rand(inputs) + 0.5, 1e-5)
+        for name, weights, operands in (
+            ("projection", (first, norm), [30 * x]),
+            ("gated_projection", (first, second, norm), [30 * x]),
+            ("residual_projection", (first,), [x, residual]),
+        ):
+            result = getattr(ours, name)(*weights)(*map(self.rows, operands))
+            self.assert_close(result, getattr(exact, name)(*weights)(*operands))
+
+    def check_attention(
+        self,
+        head_size,
+        group,
+        steps,
+        edit=lambda qkv: qkv,
+        stale=0.0,
+        slack=1.5,
+        order=torch.randperm,
+        library=None,
+    ):
+        """Run sequences in different tiers, each step taking the given number of tokens from each."""
+        lengths = np.sum(steps, axis=0)
+        count = sum(pages_for(length) for length in lengths)
+        memories = [backend.kv_memory(count) for backend in self.backends(head_size, group)]
+        if library:
+            memories[0].library = library
+        angles = Angles(read_rotary({"rope_type": "default", "rope_theta": 1e4}, head_size, 256), Tiers(256))
+        pages = iter(order(count).tolist())
+        tables = [array("i", [next(pages) for _ in range(pages_for(length))]) for length in lengths]
+        width, draw = 2 * (group + 2) * head_size, Draw(Sampling(), 0)
+
+        if stale:
+            everything = Chunk(0, array("i", [0] * 64 * count), 0, 1, array("i", range(count)), None)
+            leftovers = self.rows(torch.full((64 * count, width), stale))
+            memories[0].bind(build_batch([everything], angles)).store(0, leftovers)
+
+        starts = np.zeros_like(lengths)
+        for counts in steps:
+            plan = [
+                Chunk(
+                    index,
+                    array("i", [0] * size),
+                    starts[index],
+                    2**index,
+                    tables[index],
+                    None if index else draw,
+                )
+                for index, size in enumerate(counts)
+                if size
+            ]
+            starts += counts
+            ours, exact = (memory.bind(build_batch(plan, angles)) for memory in memories)
+            qkv = edit(torch.randn(sum(counts), width))
+            queries, expected = ours.store(0, self.rows(qkv)), exact.attend(0, exact.store(0, qkv))
+            self.assert_close(ours.attend(0, queries), expected, slack)
+            self.assert_close(ours.attend_wanted(0, ours.wanted(queries)), exact.wanted(expected), slack)
