@@ -1,5 +1,6 @@
 """Setting a GPU up to serve: measuring a step's memory, and compiling, planning and capturing."""
 
+import gc
 from array import array
 
 import torch
@@ -18,7 +19,7 @@ from longreach_engine.model.decoder import Decoder
 from longreach_engine.plan import Chunk, Draw, Plan
 from longreach_engine.positions.angles import Angles
 
-_MARGIN = 1 << 30  # bytes for graphs, libraries' kernels and plans, and fragmentation
+_MARGIN = 1 << 30  # bytes for what the driver and libraries hold, and fragmentation
 
 
 class DeviceBackend:
@@ -41,15 +42,18 @@ class DeviceBackend:
             return memory
         torch.cuda.empty_cache()
         before = torch.cuda.memory_reserved()
-        self.rehearse(decoder, angles)
-        peak = torch.cuda.memory_reserved() - before  # torch gives nothing back until it is told to
+        rehearsal = self.rehearse(decoder, angles)
+        # torch gives nothing back until it is told to, so what it holds now is the peak.
+        peak = torch.cuda.memory_reserved() - before - sum(layer.nbytes for layer in rehearsal.memory.kv)
+        del rehearsal
+        gc.collect()
         torch.cuda.empty_cache()
         weights = self._shape.weights * getattr(torch, self.dtype).itemsize
-        # Graphs keep a pool of their own, which the largest step's peak also bounds.
-        return Memory(free=torch.cuda.mem_get_info()[0] + weights, working=2 * peak + _MARGIN, share=1)
+        return Memory(free=torch.cuda.mem_get_info()[0] + weights, working=peak + _MARGIN, share=1)
 
-    def rehearse(self, decoder: Decoder[Tensor], angles: Angles) -> None:
-        """Run the largest step that the scheduler can plan, and a small one: all kernels compile."""
+    @torch.inference_mode()
+    def rehearse(self, decoder: Decoder[Tensor], angles: Angles) -> DeviceRunner:
+        """On a small KV memory, capture graphs and run the largest step. Every kernel compiles."""
         greediest = Sampling(top_k=self._shape.vocabulary - 1, top_p=0.5, logprobs=MAX_LOGPROBS)
 
         def plan(*counts: int) -> Plan:
@@ -59,9 +63,14 @@ class DeviceBackend:
                 for index, (count, table) in enumerate(zip(counts, tables, strict=True))
             ]
 
-        runner = DeviceRunner(decoder, self.kernels.kv_memory(pages_for(self.step_tokens)), angles, None)
+        pages = pages_for(self.step_tokens)
+        memory = self.kernels.kv_memory(pages)
+        runner = DeviceRunner(
+            decoder, memory, angles, DecodeGraphs(decoder, memory, angles, self._running, pages, 0)
+        )
         runner.run(plan(self.step_tokens, *[1] * (self._running - 1)))
         runner.run(plan(1))
+        return runner
 
     @torch.inference_mode()
     def runner(self, decoder: Decoder[Tensor], angles: Angles, capacity: Capacity) -> DeviceRunner:
