@@ -1,6 +1,6 @@
 """Time OpenAI-style servers that hold the same model, and print a Markdown table.
 
-    python benchmarks/serving.py longreach=8000 vllm=8101 [--depths 512,7680] [--rounds 3]
+    python benchmarks/serving.py longreach=8000 vllm=8101 [--only 512,7680,load,endpoints] [--rounds 3]
 
 The servers are on this machine and take turns, so that they meet the same load from its other
 tenants. Prompts are fresh random token ids, which no cache has seen. A ratio is the median, over
@@ -10,9 +10,10 @@ the rounds, of the first server's advantage over the best of the rest.
 import argparse
 import asyncio
 import random
+import re
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 from statistics import median
 
@@ -41,6 +42,17 @@ class Contender:
             raise SystemExit(f"{self._http.base_url} ended a reply early: {final}")
         return times[0], times[-1]
 
+    async def rate(self, path: str, body: dict) -> float:
+        """Generated tokens a second, over the whole request."""
+        options = (
+            {"stream_options": {"include_usage": True}} if body["stream"] and "input" not in body else {}
+        )
+        reply = (await self._http.post(path, json=body | options)).raise_for_status()
+        return (
+            int(re.findall(r'"(?:completion|output)_tokens": ?(\d+)', reply.text)[-1])
+            / reply.elapsed.total_seconds()
+        )
+
     async def crowd(self, prompts: list[list[int]], tokens: int) -> float:
         spans = await asyncio.gather(*(self.ask(prompt, tokens) for prompt in prompts))
         return len(prompts) * tokens / max(last for _, last in spans)
@@ -67,9 +79,38 @@ async def under_load(server: Contender) -> AsyncIterator[Figure]:
     yield "16 prompts of 256", "tok/s", await server.crowd([server.prompt(256) for _ in range(16)], 128)
 
 
-async def race(ports: dict[str, str], depths: list[int], rounds: int) -> None:
+async def by_endpoint(server: Contender) -> AsyncIterator[Figure]:
+    fields = {name: {"type": "integer", "minimum": 100, "maximum": 999} for name in "abcdefghijklmnop"}
+    schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    named, plain = {"name": "numbers", "schema": schema}, {"max_tokens": 48, "ignore_eos": True}
+    strict = {"max_tokens": 48, "response_format": {"type": "json_schema", "json_schema": named}}
+    cases = [
+        *(("completions", "", plain), ("completions", ", logprobs", plain | {"logprobs": 5})),
+        *(("completions", ", n = 4", plain | {"n": 4}), ("completions", ", schema", strict)),
+        *(("chat/completions", "", plain), ("chat/completions", ", n = 4", plain | {"n": 4})),
+        ("chat/completions", ", logprobs", plain | {"logprobs": True, "top_logprobs": 5}),
+        ("chat/completions", ", schema", strict),
+        ("responses", "", {"max_output_tokens": 48, "ignore_eos": True}),
+        (
+            "responses",
+            ", schema",
+            {"max_output_tokens": 48, "text": {"format": {"type": "json_schema", **named}}},
+        ),
+    ]
+    for path, variant, body in cases:
+        for stream in (False, True):
+            text = " ".join(map(str, server.prompt(20)))
+            given = {"completions": {"prompt": text}, "responses": {"input": text}}
+            given = given.get(path, {"messages": [{"role": "user", "content": text}]})
+            rate = await server.rate(f"/v1/{path}", body | given | {"stream": stream})
+            yield f"{path}{variant}{', streamed' * stream}", "tok/s", rate
+
+
+async def race(
+    ports: dict[str, str], workloads: list[Callable[[Contender], AsyncIterator[Figure]]], rounds: int
+) -> None:
     print("| Work |", " | ".join(ports), "| Ratio |\n" + "|---" * (len(ports) + 2) + "|")
-    for workload in [*(partial(at_depth, depth) for depth in depths), under_load]:
+    for workload in workloads:
         results: dict[tuple[str, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
         for seed in [random.random() for _ in range(rounds)]:
             for name, port in ports.items():
@@ -91,8 +132,10 @@ async def race(ports: dict[str, str], depths: list[int], rounds: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("servers", nargs="+", metavar="NAME=PORT")
-    parser.add_argument("--depths", default="512,7680,30000")
+    parser.add_argument("--only", default="512,7680,30000,load,endpoints", help="depths, and named workloads")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     named_ports = dict(server.split("=") for server in options.servers)
-    asyncio.run(race(named_ports, [int(depth) for depth in options.depths.split(",")], options.rounds))
+    named = {"load": under_load, "endpoints": by_endpoint}
+    chosen = [named.get(name) or partial(at_depth, int(name)) for name in options.only.split(",")]
+    asyncio.run(race(named_ports, chosen, options.rounds))

@@ -3,7 +3,7 @@
 from longreach_engine.client import Engine
 from longreach_engine.config import EngineConfig
 from longreach_engine.errors import ContextOverflowError, EngineError, RequestError, StartupError
-from longreach_engine.messages import EngineInfo, Logprobs, Output, Sampling
+from longreach_engine.messages import EngineInfo, Logprobs, Output, Progress, Sampling
 
 __all__ = [
     "ContextOverflowError",
@@ -13,6 +13,7 @@ __all__ = [
     "EngineInfo",
     "Logprobs",
     "Output",
+    "Progress",
     "RequestError",
     "Sampling",
     "StartupError",

@@ -2,18 +2,22 @@
 
 import asyncio
 import contextlib
+import os
 import socket
 import subprocess
 import sys
 from array import array
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from itertools import count
 from typing import Self
 
 from longreach_engine import channel
 from longreach_engine.config import EngineConfig
 from longreach_engine.errors import ContextOverflowError, EngineError, RequestError, StartupError
-from longreach_engine.messages import Abort, EngineInfo, Load, Output, Request, Sampling, StepReport
+from longreach_engine.messages import Abort, EngineInfo, Load, Output, Progress, Request, Sampling, StepReport
+
+# By default glibc returns a step's activations to the system, and the next step faults them in again.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(96 << 20)}
 
 
 class Engine:
@@ -30,7 +34,7 @@ class Engine:
         self.observers: list[Callable[[StepReport], None]] = []  # each is called after every step
         self.stopped = asyncio.Event()
         self._ids = count()
-        self._replies: dict[int, asyncio.Queue[Output | None]] = {}
+        self._replies: dict[int, asyncio.Queue[Output | Progress | None]] = {}
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -45,6 +49,7 @@ class Engine:
                 ],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
+                env=_KEEP_FREED_MEMORY | dict(os.environ),
             )
         self._socket.sendall(channel.encode(config))
 
@@ -66,7 +71,11 @@ class Engine:
         await asyncio.to_thread(self._process.wait)
 
     def generate(
-        self, prompt: Sequence[int], sampling: Sampling | None = None, namespace: Sequence[str] = ()
+        self,
+        prompt: Sequence[int],
+        sampling: Sampling | None = None,
+        namespace: Sequence[str] = (),
+        on_progress: Callable[[Progress], None] | None = None,
     ) -> AsyncGenerator[Output, None]:
         """Stream a reply. Closing the generator, or cancelling its task, aborts the request.
 
@@ -77,16 +86,27 @@ class Engine:
             raise RequestError("The prompt is empty; it needs at least one token.", "prompt")
         if len(prompt) >= self.info.limit:
             raise ContextOverflowError(len(prompt), self.info.limit)
-        for field, tokens in (("prompt", prompt), ("stop_token_ids", sampling.stop_token_ids)):
-            for token in (min(tokens, default=0), max(tokens, default=0)):
-                if not 0 <= token < self.info.vocabulary:
-                    known = f"the model's ids run from 0 to {self.info.vocabulary - 1}"
-                    raise RequestError(f"{field} has the token id {token}, but {known}.", field)
+        named = {
+            "prompt": prompt,
+            "stop_token_ids": sampling.stop_token_ids,
+            "logit_bias": sampling.logit_bias,
+        }
+        for field, tokens in named.items():
+            self.check_tokens(tokens, field)
         if not all(isinstance(part, str) for part in namespace):
             raise RequestError("A namespace must consist of strings.", "namespace")
-        return self._stream(Request(next(self._ids), array("i", list(prompt)), sampling, tuple(namespace)))
+        request = Request(next(self._ids), array("i", list(prompt)), sampling, tuple(namespace))
+        return self._stream(request, on_progress)
 
-    async def _stream(self, request: Request) -> AsyncGenerator[Output, None]:
+    def check_tokens(self, tokens: Collection[int], field: str) -> None:
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < self.info.vocabulary:
+                known = f"the model's ids run from 0 to {self.info.vocabulary - 1}"
+                raise RequestError(f"{field} has the token id {token}, but {known}.", field)
+
+    async def _stream(
+        self, request: Request, on_progress: Callable[[Progress], None] | None
+    ) -> AsyncGenerator[Output, None]:
         if self.stopped.is_set():
             raise EngineError("The engine has stopped.")
         replies = self._replies[request.id] = asyncio.Queue()
@@ -96,8 +116,16 @@ class Engine:
                 output = await replies.get()
                 if output is None:
                     raise EngineError("The engine stopped before the reply ended.")
+                if isinstance(output, Progress):
+                    if on_progress:
+                        on_progress(output)
+                    continue
                 if output.finish_reason == "error":
-                    raise EngineError("The model's logits were not finite. Try another --dtype.")
+                    if request.sampling.grammar:
+                        raise EngineError("The grammar is invalid, or too complex to follow.")
+                    raise EngineError(
+                        "No token had a finite logit. If none was ruled out, try another --dtype."
+                    )
                 yield output
                 if output.finish_reason:
                     return
@@ -113,6 +141,8 @@ class Engine:
                     for message in decoder.feed(data):
                         if isinstance(message, StepReport):
                             self._deliver(message)
+                        elif isinstance(message, Output):
+                            self._pass_on(message)
                         elif isinstance(message, EngineInfo) and not ready.done():
                             ready.set_result(message)
                         elif isinstance(message, StartupError) and not ready.done():
@@ -129,8 +159,13 @@ class Engine:
         self.load = report.load
         for observer in self.observers:
             observer(report)
+        for progress in report.progress:
+            self._pass_on(progress)
         for output in report.outputs:
-            if replies := self._replies.get(output.request_id):
-                replies.put_nowait(output)
-                if output.finish_reason:
-                    del self._replies[output.request_id]
+            self._pass_on(output)
+
+    def _pass_on(self, news: Output | Progress) -> None:
+        if replies := self._replies.get(news.request_id):
+            replies.put_nowait(news)
+            if isinstance(news, Output) and news.finish_reason:
+                del self._replies[news.request_id]

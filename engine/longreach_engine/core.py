@@ -63,7 +63,7 @@ def build_core(config: EngineConfig, folder: Path, open_weights: Callable[[], We
         folder=folder,
         vocabulary=shape.vocabulary,
         eos_tokens=model.eos_tokens,
-        window=window,
+        tiers=tiers,
         limit=capacity.limit,
         pages=capacity.pages,
         device=backend.device,
@@ -72,4 +72,4 @@ def build_core(config: EngineConfig, folder: Path, open_weights: Callable[[], We
     )
     cache = PrefixCache(capacity.pages, identity=f"{folder} {tiers} {backend.dtype}")
     clock = Clock(shape, backend.kernels.balance, config.step_time, backend.step_tokens, backend.granule)
-    return Core(info, Scheduler(config, info, cache, tiers, clock), runner)
+    return Core(info, Scheduler(config, info, cache, clock), runner)

@@ -8,8 +8,25 @@ from typing import Literal
 
 from longreach_engine.config import PAGE_SIZE
 from longreach_engine.errors import RequestError
+from longreach_engine.positions.tiers import Tiers
 
 MAX_LOGPROBS = 20
+
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "max_tokens": (int, 1, math.inf),
+    "min_tokens": (int, 0, math.inf),
+    "temperature": (float, 0, 100),
+    "top_p": (float, 0, 1),
+    "top_k": (int, -1, math.inf),
+    "min_p": (float, 0, 1),
+    "presence_penalty": (float, -2, 2),
+    "frequency_penalty": (float, -2, 2),
+    "repetition_penalty": (float, 0.01, 100),
+    "seed": (int, -math.inf, math.inf),
+    "logprobs": (int, 0, MAX_LOGPROBS),
+    "prompt_logprobs": (int, 0, MAX_LOGPROBS),
+    "priority": (int, -math.inf, math.inf),
+}
 
 FinishReason = Literal["stop", "length", "error"]
 
@@ -26,27 +43,33 @@ class Sampling:
     seed: int | None = None
     stop_token_ids: frozenset[int] = frozenset()
     ignore_eos: bool = False
+    min_tokens: int = 0  # until then, no token that would stop the reply is drawn
+    presence_penalty: float = 0.0  # these two count the reply's tokens
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0  # and this one the prompt's too
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    grammar: str | None = None  # in a form that llguidance reads; the reply ends when it is complete
     logprobs: int | None = None  # report each token's logprob, and this many likeliest tokens
+    prompt_logprobs: int | None = None  # the same for the prompt, which is then computed afresh
+    priority: int = 0  # the lower is admitted first, and preempted last
 
     def __post_init__(self) -> None:
-        ranges = {
-            "max_tokens": (1, math.inf),
-            "temperature": (0, 100),
-            "top_p": (0, 1),
-            "top_k": (-1, math.inf),
-            "min_p": (0, 1),
-            "seed": (-math.inf, math.inf),
-            "logprobs": (0, MAX_LOGPROBS),
-        }
-        for name, (low, high) in ranges.items():
+        for name, (kind, low, high) in _RANGES.items():
             value = getattr(self, name)
-            if value is None and name in ("max_tokens", "seed", "logprobs"):
+            if value is None and getattr(Sampling, name) is None:
                 continue
-            if name in ("max_tokens", "top_k", "seed", "logprobs") and not isinstance(value, int):
-                raise RequestError(f"{name} must be a whole number, not {value!r}.", name)
-            if not low <= value <= high:
-                allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-                raise RequestError(f"{name} must be {allowed}, not {value}.", name)
+            if not (isinstance(value, int if kind is int else int | float) and low <= value <= high):
+                span = f" of at least {low}" if high == math.inf else f" from {low} to {high}"
+                wanted = f"a {'whole ' * (kind is int)}number{span * (low > -math.inf)}"
+                raise RequestError(f"{name} must be {wanted}, not {value!r}.", name)
+        if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
+            raise RequestError("logit_bias must have values from -100 to 100.", "logit_bias")
+        if self.min_tokens > (self.max_tokens or math.inf):
+            raise RequestError(f"min_tokens, {self.min_tokens}, is more than max_tokens.", "min_tokens")
+        if self.min_tokens and self.grammar:
+            raise RequestError(
+                "min_tokens cannot be kept under a grammar, which decides the end.", "min_tokens"
+            )
 
     @property
     def greedy(self) -> bool:
@@ -69,7 +92,7 @@ class Abort:
 
 @dataclass(frozen=True)
 class Logprobs:
-    """From the model's own distribution, before temperature and filters."""
+    """From the model's own distribution, before penalties, temperature and filters."""
 
     chosen: float
     top: tuple[tuple[int, float], ...]  # (token, logprob), likeliest first
@@ -85,6 +108,16 @@ class Output:
     finish_reason: FinishReason | None
     cached_tokens: int  # how much of the prompt came from the cache
     rope_scale: float  # under which this token was computed
+    prompt_logprobs: tuple[Logprobs, ...] = ()  # on the first output: for each prompt token but the first
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a prompt has been read."""
+
+    request_id: int
+    computed: int  # tokens, the cached ones included
+    cached_tokens: int
 
 
 @dataclass(frozen=True)
@@ -108,6 +141,7 @@ class StepReport:
     """What happened since the last report."""
 
     outputs: list[Output] = field(default_factory=list)
+    progress: list[Progress] = field(default_factory=list)
     admissions: list[Admission] = field(default_factory=list)
     preemptions: int = 0
     load: Load = Load()
@@ -120,12 +154,16 @@ class EngineInfo:
     folder: Path  # the checkpoint's files
     vocabulary: int
     eos_tokens: frozenset[int]
-    window: int
+    tiers: Tiers
     limit: int
     pages: int
     device: str
     dtype: str
     kernels: str
+
+    @property
+    def window(self) -> int:
+        return self.tiers.window
 
     @property
     def kv_tokens(self) -> int:

@@ -1,9 +1,27 @@
 """One step's decision and its result, as plain data."""
 
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from longreach_engine.messages import Logprobs, Sampling
+
+MAX_SCORED_ROWS = 256  # in a step, since each is a row of logits
+
+
+@dataclass(frozen=True, slots=True)
+class Shaping:
+    """Changes to the logits, in this order."""
+
+    seen: "array[int]"  # tokens under the repetition penalty
+    shifted: "array[int]"  # distinct tokens, and what to add to each
+    shifts: "array[float]"
+    allowed: bytes | None  # a bit for each token
+
+
+@dataclass(frozen=True, slots=True)
+class Scoring:
+    targets: "array[int]"  # the prompt's next token, for each of the chunk's first rows
+    top: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,6 +30,7 @@ class Draw:
 
     sampling: Sampling
     seed: int
+    shaping: Shaping | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +44,12 @@ class Chunk:
     pages: "array[int]"  # the sequence's page table
     draw: Draw | None  # set when the chunk reaches the sequence's end
     next_draw: Draw | None = None  # set if only a stop token can prevent a decode in the next step
+    scoring: Scoring | None = None
+
+    @property
+    def wanted(self) -> int:
+        """How many of the last rows need logits."""
+        return len(self.tokens) if self.scoring else int(self.draw is not None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +62,7 @@ class Sample:
 class Samples:
     by_request: dict[int, Sample | None]  # for each chunk with a draw; None if its logits were not finite
     seconds: float  # how long the step took
+    scores: dict[int, list[Logprobs]] = field(default_factory=dict)  # for each chunk with scoring
 
 
 Plan = list[Chunk]

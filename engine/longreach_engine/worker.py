@@ -1,24 +1,16 @@
 """The engine's process: `python -m longreach_engine.worker FD`, started by the client."""
 
-import contextlib
 import gc
 import os
 import signal
 import socket
 import sys
 import threading
-from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING
+from queue import SimpleQueue
 
 from longreach_engine import channel
 from longreach_engine.config import EngineConfig
 from longreach_engine.errors import StartupError
-from longreach_engine.messages import Abort, Request
-
-if TYPE_CHECKING:
-    from longreach_engine.core import Core
-
-_FOLLOW_UP_SECONDS = 0.05  # after a reply, another request often comes at once
 
 
 def _listen(peer: socket.socket, inbox: "SimpleQueue[object]") -> None:
@@ -32,23 +24,10 @@ def _listen(peer: socket.socket, inbox: "SimpleQueue[object]") -> None:
         os._exit(0)
 
 
-def _await_message(core: "Core", inbox: "SimpleQueue[object]") -> object:
-    with contextlib.suppress(Empty):
-        return inbox.get(timeout=_FOLLOW_UP_SECONDS)
-    while inbox.empty() and core.runner.prepare():
-        pass
-    return inbox.get()
-
-
-def _apply(message: object, core: "Core") -> None:
-    match message:
-        case Request():
-            core.scheduler.add(message)
-        case Abort():
-            core.scheduler.remove(message.id)
-
-
 def serve(peer: socket.socket) -> None:
+    def send(message: object) -> None:
+        peer.sendall(channel.encode(message))
+
     inbox: SimpleQueue[object] = SimpleQueue()
     threading.Thread(target=_listen, args=(peer, inbox), daemon=True).start()
     config = inbox.get()
@@ -56,20 +35,19 @@ def serve(peer: socket.socket) -> None:
 
     # Imported late, so that the seconds it takes can be cut short like the rest.
     from longreach_engine.core import load_core
+    from longreach_engine.desk import Desk
 
     try:
         core = load_core(config)
     except StartupError as error:
-        peer.sendall(channel.encode(error))
+        send(error)
         return
     gc.freeze()  # a collection that walked torch's modules would stall a step
-    peer.sendall(channel.encode(core.info))
+    send(core.info)
+    desk = Desk(core, inbox, send)
     while True:
-        if core.scheduler.idle:
-            _apply(_await_message(core, inbox), core)
-        while not inbox.empty():
-            _apply(inbox.get(), core)
-        peer.sendall(channel.encode(core.step()))
+        desk.take_messages()
+        send(core.step())
 
 
 if __name__ == "__main__":

@@ -9,9 +9,9 @@ import uvicorn
 from fastapi import FastAPI
 
 from longreach_engine import Engine, EngineError
-from longreach_server.api import chat, completions, errors, models, status
-from longreach_server.api.limits import BodyLimit
-from longreach_server.generation import Service, Truncation
+from longreach_server.api import chat, completions, errors, models, responses, status, tokens
+from longreach_server.api.guard import Guard
+from longreach_server.service import Service, Settings
 
 _DRAIN_SECONDS = 30
 _IDLE_SECONDS = 75  # longer than clients keep an idle connection, so that they close it first
@@ -19,20 +19,19 @@ _IDLE_SECONDS = 75  # longer than clients keep an idle connection, so that they 
 
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="Longreach", docs_url=None, redoc_url=None)
-    app.state.service = service
-    for endpoint in (completions, chat, models, status):
+    for endpoint in (completions, chat, responses, tokens, models, status):
         app.include_router(endpoint.router)
     for kind in errors.HANDLED:
         app.add_exception_handler(kind, errors.handle)
-    app.add_middleware(BodyLimit)
+    app.add_middleware(Guard, service=service)
     return app
 
 
-async def run(model: str, engine: Engine, truncation: Truncation, listener: socket.socket) -> None:
+async def run(settings: Settings, engine: Engine, listener: socket.socket) -> None:
     """Serve until a signal comes or the engine stops."""
     async with engine:
         config = uvicorn.Config(
-            create_app(Service(model, engine, truncation)),
+            create_app(Service(settings, engine)),
             log_level="warning",
             access_log=False,
             lifespan="off",
@@ -44,7 +43,7 @@ async def run(model: str, engine: Engine, truncation: Truncation, listener: sock
         watch = asyncio.create_task(engine.stopped.wait())
         watch.add_done_callback(lambda _: setattr(server, "should_exit", True))
         gc.freeze()
-        print(_ready_line(model, engine, listener), file=sys.stderr)
+        print(_ready_line(settings.model, engine, listener), file=sys.stderr)
         await server.serve([listener])
         if engine.stopped.is_set():
             raise EngineError("The engine's process died.")

@@ -1,98 +1,102 @@
-"""The path that every endpoint shares: a prompt in, pieces of text out."""
+"""The path that every endpoint shares: a prompt in, pieces of a reply out."""
 
-import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass, replace
-from typing import Literal
 
-from longreach_engine import Engine, EngineError, Output, Sampling
-from longreach_server.metrics import Metrics
+from longreach_engine import EngineError, Output, Progress, Sampling
+from longreach_server.service import Service
 from longreach_server.text.detokenizer import Detokenizer, StopScanner
-from longreach_server.text.template import ChatTemplate
-from longreach_server.text.tokenizer import Tokenizer
-from longreach_server.text.truncation import Prompt, Truncator
-
-Truncation = Literal["auto", "disabled"]
-
-_HUGE_TEXT = 1 << 19  # characters
+from longreach_server.text.reader import END_THINK, THINK, Parts, Reader, Reading
+from longreach_server.text.tools import MARKERS
+from longreach_server.text.truncation import Prompt
 
 
 @dataclass(frozen=True)
 class Job:
+    """One reply to one prompt."""
+
     prompt: Prompt
     sampling: Sampling
     stops: list[str]
     namespace: tuple[str, ...]
-    continues_text: bool  # as opposed to opening a new message
     skip_special_tokens: bool
-    arrived: float  # on the monotonic clock
+    silent: bool  # it only reads the prompt
+    reading: Reading
 
 
 @dataclass(frozen=True)
 class Piece:
-    """One token, and the text that it releases."""
+    """One token, and what it releases. A silent job has one piece, whose token does not count."""
 
-    text: str
+    parts: Parts
     offset: int  # where the token's own text begins in the reply
     output: Output
     finish_reason: str | None
 
 
-class Service:
-    def __init__(self, model: str, engine: Engine, truncation: Truncation) -> None:
-        self.model, self.engine, self.truncation = model, engine, truncation
-        self.started = int(time.time())
-        self.tokenizer = Tokenizer(engine.info.folder)
-        self.truncator = Truncator(
-            self.tokenizer, ChatTemplate(engine.info.folder, self.tokenizer), engine.info.limit
+class Generation:
+    """A job is checked when this is made, and starts with `run`. Cancelling that aborts it."""
+
+    def __init__(self, service: Service, job: Job, tell: Callable[[Piece | Progress], None]) -> None:
+        tokenizer, info, sampling = service.tokenizer, service.engine.info, job.sampling
+        self._job, self._metrics, self._tell = job, service.metrics, tell
+        self._stop_tokens = sampling.stop_token_ids
+        if not sampling.ignore_eos:
+            # Some fine-tunes name their end-of-turn token in the tokenizer's files alone.
+            named = (
+                {tokenizer.eos} if tokenizer.eos is not None and tokenizer.eos < info.vocabulary else set()
+            )
+            sampling = replace(sampling, stop_token_ids=sampling.stop_token_ids | named)
+            self._stop_tokens = sampling.stop_token_ids | info.eos_tokens
+        self._outputs = service.engine.generate(job.prompt.tokens, sampling, job.namespace, tell)
+
+        reading = job.reading
+        needed = (MARKERS if reading.calls else ()) + ((THINK, END_THINK) if reading.may_reason else ())
+        skipped = (
+            tokenizer.control_ids - set(map(tokenizer.id_of, needed))
+            if job.skip_special_tokens
+            else frozenset()
         )
-        self.metrics = Metrics(model, engine)
-        # Tokenizing takes a hundred times a text's size in memory, so huge ones go one at a time.
-        self._huge_lane = ThreadPoolExecutor(1)
+        self._detokenizer = Detokenizer(tokenizer, reading.continues, skipped)
+        self._scanner, self._reader, self._count = StopScanner(job.stops), Reader(reading), 0
 
-    async def prepare(self, fit: Callable[[], Prompt], characters: int) -> Prompt:
-        """Tokenize off the event loop."""
-        lane = self._huge_lane if characters > _HUGE_TEXT else None
-        return await asyncio.get_running_loop().run_in_executor(lane, fit)
-
-    def start(self, job: Job) -> AsyncGenerator[Piece, None]:
-        """Check a job now, and run it when the result is iterated. Closing the result aborts it."""
-        sampling, eos = job.sampling, self.tokenizer.eos
-        # Some fine-tunes name their end-of-turn token in the tokenizer's files alone.
-        if eos is not None and eos < self.engine.info.vocabulary and not sampling.ignore_eos:
-            sampling = replace(sampling, stop_token_ids=sampling.stop_token_ids | {eos})
-        return self._pieces(job, self.engine.generate(job.prompt.tokens, sampling, job.namespace))
-
-    async def _pieces(self, job: Job, outputs: AsyncGenerator[Output, None]) -> AsyncGenerator[Piece, None]:
-        metrics = self.metrics
-        metrics.truncated.inc(job.prompt.dropped_tokens > 0)
-        metrics.dropped_tokens.inc(max(job.prompt.dropped_tokens, 0))
-        detokenizer = Detokenizer(self.tokenizer, job.continues_text, job.skip_special_tokens)
-        scanner = StopScanner(job.stops)
-        reason: str | None = None
-        previous, gap = job.arrived, metrics.first_token
+    async def run(self, arrived: float) -> None:
+        metrics, dropped, ending = self._metrics, self._job.prompt.dropped_tokens, "abort"
+        metrics.truncated.inc(dropped > 0)
+        metrics.dropped_tokens.inc(max(dropped, 0))
+        previous, gap = arrived, metrics.first_token
         try:
-            async with aclosing(outputs):
-                while not reason:
-                    output = await anext(outputs)
+            async with aclosing(self._outputs) as outputs:
+                async for output in outputs:
                     now = time.monotonic()
                     gap.observe(now - previous)
                     previous, gap = now, metrics.inter_token
-                    metrics.generated.inc()
-
-                    reason, offset = output.finish_reason, detokenizer.length
-                    text = "" if reason == "stop" else detokenizer.feed(output.token)
-                    text = scanner.feed(text + detokenizer.flush() if reason else text, final=bool(reason))
-                    reason = "stop" if scanner.stopped else reason
-                    if not reason:
-                        yield Piece(text, offset, output, None)
-            metrics.latency.observe(previous - job.arrived)
+                    metrics.generated.inc(not self._job.silent)
+                    piece = self._piece(output)
+                    self._tell(piece)
+                    if piece.finish_reason:
+                        ending = "length" if piece.finish_reason == "length" else "stop"
+                        metrics.latency.observe(now - arrived)
+                        return
         except EngineError:
-            reason = "error"
+            ending = "error"
             raise
         finally:
-            metrics.ended[reason or "abort"].inc()
-        yield Piece(text, offset, output, reason)  # only now, so that a slow reader holds no pages
+            metrics.ended[ending].inc()
+
+    def _piece(self, output: Output) -> Piece:
+        if self._job.silent:
+            return Piece(Parts(), 0, output, "length")
+        self._count += 1
+        reason: str | None = output.finish_reason
+        offset = self._detokenizer.length
+        text = "" if output.token in self._stop_tokens else self._detokenizer.feed(output.token)
+        if reason:
+            text += self._detokenizer.flush()
+        if self._count > self._job.sampling.min_tokens:
+            text = self._scanner.feed(text, final=bool(reason))
+        reason = "stop" if self._scanner.stopped else reason
+        parts = self._reader.feed(text, final=bool(reason))
+        return Piece(parts, offset, output, "tool_calls" if parts.calls and reason == "stop" else reason)

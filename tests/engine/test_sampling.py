@@ -26,7 +26,7 @@ DRAWS = 10_000
 )
 def test_tokens_follow_the_distribution_that_transformers_filters_give(settings):
     sampling = Sampling(**settings)
-    tokens = [sample(LOGITS, Draw(sampling, seed)).token for seed in range(DRAWS)]
+    tokens = [sample(LOGITS, LOGITS, Draw(sampling, seed)).token for seed in range(DRAWS)]
     assert_drawn_as_transformers_filters(tokens, LOGITS, sampling)
 
 
@@ -34,11 +34,13 @@ def test_tokens_follow_the_distribution_that_transformers_filters_give(settings)
     "settings", [{"temperature": 0}, {"temperature": 1e-40}, {"top_k": 1}, {"top_p": 0}, {"min_p": 1}]
 )
 def test_extreme_settings_take_the_likeliest_token(settings):
-    assert {sample(LOGITS, Draw(Sampling(**settings), seed)).token for seed in range(20)} == {LOGITS.argmax()}
+    assert {sample(LOGITS, LOGITS, Draw(Sampling(**settings), seed)).token for seed in range(20)} == {
+        LOGITS.argmax()
+    }
 
 
 def test_logprobs_are_the_models_own_whatever_the_filters():
-    drawn = sample(LOGITS, Draw(Sampling(temperature=2, top_k=3, logprobs=5), 0))
+    drawn = sample(LOGITS, LOGITS, Draw(Sampling(temperature=2, top_k=3, logprobs=5), 0))
     exact = torch.tensor(LOGITS).log_softmax(0)
     assert drawn.logprobs.chosen == pytest.approx(exact[drawn.token].item(), abs=1e-5)
     assert [token for token, _ in drawn.logprobs.top] == exact.topk(5).indices.tolist()
@@ -46,7 +48,7 @@ def test_logprobs_are_the_models_own_whatever_the_filters():
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_logits_that_are_not_finite_give_no_token(bad):
-    assert sample(np.append(LOGITS, np.float32(bad)), Draw(Sampling(), 0)) is None
+    assert sample(np.append(LOGITS, np.float32(bad)), LOGITS, Draw(Sampling(), 0)) is None
 
 
 @pytest.mark.parametrize(

@@ -53,9 +53,11 @@ class FakeModel:
 
 def fake_engine(pages=600, window=2**20, eos=(), **settings):
     config = EngineConfig("fake", **settings)
-    info = EngineInfo(Path(), 400, frozenset(eos), window, pages * PAGE_SIZE, pages, "cpu", "float32", "fake")
+    info = EngineInfo(
+        Path(), 400, frozenset(eos), Tiers(window), pages * PAGE_SIZE, pages, "cpu", "float32", "fake"
+    )
     clock = Clock(SHAPE, 16, config.step_time, config.max_step_tokens or 2048)
-    scheduler = Scheduler(config, info, PrefixCache(pages, "fake"), Tiers(window), clock)
+    scheduler = Scheduler(config, info, PrefixCache(pages, "fake"), clock)
     model = FakeModel(pages, clock)
     return Driver(Core(info, scheduler, model)), model
 

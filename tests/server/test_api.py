@@ -7,7 +7,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from support.models import BOS, LIMIT, WINDOW, fresh_pass, token_ids, words
+from support.models import BOS, END_OF_TURN, LIMIT, WINDOW, fresh_pass, token_ids, words
 
 HELLO = [{"role": "user", "content": "the river"}]
 EXTRA = {"ignore_eos": True, "return_token_ids": True}
@@ -183,3 +183,83 @@ def test_ids_and_untruncated_text_run_if_one_token_fits_and_are_refused_otherwis
         with pytest.raises(openai.BadRequestError, match="This model's maximum context length is") as caught:
             server.sdk.completions.create(model=server.model, prompt=prompt, stream=True, extra_body=fields)
         assert caught.value.code == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_batch_with_n_numbers_its_choices_and_counts_each_prompt_once(server, stream):
+    prompts, fields = [token_ids(200, seed=20 + stream), token_ids(9)], {"max_tokens": 5, "seed": 2, **EXTRA}
+    hits = server.metric("vllm:prefix_cache_hits_total")
+    response = server.complete(prompts, n=3, stream=stream, stream_options={"include_usage": True}, **fields)
+    assert server.metric("vllm:prefix_cache_hits_total") - hits == 2 * 192  # the choices share pages
+    bodies, tokens = events(response) if stream else [response.json()], [[] for _ in range(6)]
+    for choice in (choice for body in bodies for choice in body["choices"]):
+        tokens[choice["index"]] += choice["token_ids"]
+    assert len(set(map(tuple, tokens))) == 6
+    assert tokens[3] == server.complete(prompts[1], **fields).json()["choices"][0]["token_ids"]
+    assert (bodies[-1]["usage"]["prompt_tokens"], bodies[-1]["usage"]["completion_tokens"]) == (209, 30)
+
+
+@pytest.mark.parametrize("more", [0, 1])
+def test_echo_scores_each_token_of_a_cached_prompt_near_the_limit(server, tiny, more):
+    prompt = token_ids(LIMIT - 1, seed=30)
+    server.complete(prompt)
+    reply = server.complete(
+        prompt, echo=True, logprobs=1, max_tokens=more, logit_bias={END_OF_TURN: 100}
+    ).json()
+    first, *scores = reply["choices"][0]["logprobs"]["token_logprobs"]
+    assert (first, len(scores), reply["usage"]["completion_tokens"]) == (None, len(prompt) - 1 + more, more)
+    expected = fresh_pass(tiny, prompt, scale=7)[range(len(prompt) - 1), prompt[1:]]
+    assert scores[: len(prompt) - 1] == pytest.approx(expected.tolist(), abs=0.25)
+
+
+def test_echo_returns_the_prompts_text_with_offsets_and_is_never_cut(server):
+    choice = server.complete("the café", echo=True, logprobs=0, max_tokens=0).json()["choices"][0]
+    assert choice["text"] == "the café"
+    assert (choice["logprobs"]["tokens"], choice["logprobs"]["text_offset"]) == (
+        ["<s>", "the", " café"],
+        [0, 0, 3],
+    )
+    assert server.complete(words(2 * LIMIT), echo=True, logprobs=0).status_code == 400
+
+
+def test_penalties_biases_and_min_tokens_reach_the_engine(server):
+    def tokens(**fields):
+        reply = server.complete([5], temperature=0, return_token_ids=True, max_tokens=30, **fields)
+        return reply.json()["choices"][0]["token_ids"]
+
+    assert tokens(logit_bias={"9": 20}) == [9] * 30 != tokens(logit_bias={"9": 20}, frequency_penalty=2)
+    assert len(tokens(logit_bias={END_OF_TURN: 100}, min_tokens=4)) == 5
+
+
+def test_truncate_prompt_tokens_keeps_the_end_and_says_so(server):
+    reply = server.complete(token_ids(50), truncate_prompt_tokens=8, **EXTRA).json()
+    assert (reply["choices"][0]["prompt_token_ids"], reply["context"]["dropped_tokens"]) == (
+        token_ids(50)[-8:],
+        42,
+    )
+
+
+def test_running_usage_is_in_every_chunk(server):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = events(server.chat(HELLO, stream=True, stream_options=options, ignore_eos=True))
+    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == [1, 2, 3, 4, 4]
+
+
+def test_the_tokenizer_routes_agree_with_generation(server):
+    def post(path, **body):
+        return server.http.post(path, json=body).json()
+
+    assert (
+        post("/tokenize", messages=HELLO)["tokens"] == server.chat(HELLO, **EXTRA).json()["prompt_token_ids"]
+    )
+    assert post("/detokenize", tokens=post("/tokenize", prompt="é 日本")["tokens"])["prompt"] == "<s>é 日本"
+    assert post("/detokenize", tokens=[-1])["error"]["param"] == "tokens"
+    assert post("/tokenize", prompt=5)["error"]["param"] == "prompt"
+    assert server.http.get("/tokenizer_info").json()["eos_token"] == "<|end|>"
+    for fields, ending in (
+        ({"continue_final_message": True}, "river"),
+        ({"add_generation_prompt": False}, "<|end|>"),
+    ):
+        assert post("/detokenize", tokens=post("/tokenize", messages=HELLO, **fields)["tokens"])[
+            "prompt"
+        ].endswith(ending)

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from longreach_server.api.limits import MAX_BODY
+from longreach_server.api.guard import MAX_BODY
 from support.models import VOCABULARY
 
 JSON = {"content-type": "application/json"}
@@ -27,17 +27,53 @@ SHARED = [
     {"cache_salt": 5},
     {"truncation": "left"},
     {"stream_options": []},
-    {"n": 2},
-    {"logit_bias": {"1": 5}},
-    {"response_format": {"type": "json_object"}},
+    {"n": 0},
+    {"n": 129},
+    {"best_of": 2},
+    {"logit_bias": {"1": 101}},
+    {"logit_bias": {"1": float("nan")}},
+    {"logit_bias": {"one": 1}},
+    {"logit_bias": {str(VOCABULARY): 1}},
+    {"presence_penalty": 3},
+    {"frequency_penalty": float("-inf")},
+    {"repetition_penalty": 0},
+    {"min_tokens": 9, "max_tokens": 8},
+    {"truncate_prompt_tokens": 0},
+    {"cache_salt": "\ud800"},
+    {"response_format": {"type": "yaml"}},
+    {"response_format": {"type": "json_schema"}},
+    *(
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+        for schema in (
+            {"type": "banana"},
+            {"$ref": "#/nowhere"},
+            {"const": float("nan")},
+            {"const": "\ud800"},
+            {"type": "string", "pattern": "("},
+            {"description": "x" * 2**20},
+            json.loads('{"items":' * 70 + "{}" + "}" * 70),
+        )
+    ),
 ]
 COMPLETIONS = [
     *(
         {"prompt": bad}
-        for bad in (None, 5, [], [VOCABULARY], [-1], [2**70], [1.5], [1, "a"], "\udc00", ["a", "b"])
+        for bad in (
+            None,
+            5,
+            [],
+            [VOCABULARY],
+            [-1],
+            [2**70],
+            [1.5],
+            [1, "a"],
+            "\udc00",
+            ["a", [VOCABULARY]],
+            ["a"] * 1025,
+        )
     ),
     {"logprobs": 21},
-    {"echo": True},
+    {"suffix": "a"},
 ]
 CHATS = [
     {"messages": []},
@@ -62,6 +98,11 @@ CHATS = [
     {"top_logprobs": 2},
     {"max_completion_tokens": 0},
     {"tools": [{"type": "function"}]},
+    {"tools": [{"type": "function", "function": {"name": 'a"b'}}]},
+    {"tool_choice": "required"},
+    {"tool_choice": {"type": "function", "function": {"name": "absent"}}},
+    {"chat_template_kwargs": {"a": "\ud800"}},
+    {"continue_final_message": True, "add_generation_prompt": True},
 ]
 
 

@@ -38,7 +38,7 @@ def library(folder):
 
 
 def detokenize(tokenizer, tokens, continues_text=False, skip_special_tokens=False):
-    detokenizer = Detokenizer(tokenizer, continues_text, skip_special_tokens)
+    detokenizer = Detokenizer(tokenizer, continues_text, tokenizer.control_ids if skip_special_tokens else ())
     return "".join(map(detokenizer.feed, tokens)) + detokenizer.flush()
 
 
@@ -134,3 +134,10 @@ def test_a_broken_template_is_refused_at_start_up(folder):
     (folder / "chat_template.jinja").write_text("{% if")
     with pytest.raises(StartupError, match="chat template"):
         ChatTemplate(folder, Tokenizer(folder))
+
+
+def test_text_encoded_in_cached_pieces_equals_the_librarys_whole(folder):
+    tokenizer, oracle, rng = Tokenizer(folder), library(folder), random.Random(0)
+    for _ in range(500):
+        text = "t" * rng.randrange(2) + "".join(rng.choices(FRAGMENTS, k=rng.randrange(12)))
+        assert tokenizer.encode(text) == oracle.encode(text, add_special_tokens=False).ids

@@ -2,9 +2,11 @@
 
 import json
 import random
+from itertools import pairwise
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
@@ -119,3 +121,21 @@ def assert_drawn_as_transformers_filters(tokens, logits, sampling):
     counts = torch.tensor(tokens).bincount(minlength=len(logits))
     assert not counts[expected == 0].any()
     assert ((counts - expected).abs() <= 4 * expected.sqrt() + 2).all()
+
+
+def write_scripted_model(folder, script, template):
+    """A real checkpoint that answers any prompt ending in a newline with the script's pieces."""
+    write_model(folder)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens(script)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text(template)
+    tensors = load_file(folder / "model.safetensors")
+    for name, tensor in tensors.items():
+        tensor.fill_(float("norm" in name))
+    chain = [tokenizer.encode("\n").ids[-1], *map(tokenizer.token_to_id, script), END_OF_TURN]
+    for place, (token, following) in enumerate(pairwise(chain)):
+        tensors["model.embed_tokens.weight"][token, place] = 1
+        tensors["lm_head.weight"][following, place] = 10
+    save_file(tensors, folder / "model.safetensors")
+    return folder

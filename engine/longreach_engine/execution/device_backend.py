@@ -2,6 +2,7 @@
 
 import gc
 from array import array
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from longreach_engine.kernels.gpu.contest import fastest_library
 from longreach_engine.kernels.gpu.library import Library, operations
 from longreach_engine.messages import MAX_LOGPROBS, Sampling
 from longreach_engine.model.decoder import Decoder
-from longreach_engine.plan import Chunk, Draw, Plan
+from longreach_engine.plan import MAX_SCORED_ROWS, Chunk, Draw, Plan, Scoring, Shaping
 from longreach_engine.positions.angles import Angles
 
 _MARGIN = 1 << 30  # bytes for what the driver and libraries hold, and fragmentation
@@ -56,10 +57,12 @@ class DeviceBackend:
         """On a small KV memory, capture graphs and run the largest step. Every kernel compiles."""
         greediest = Sampling(top_k=self._shape.vocabulary - 1, top_p=0.5, logprobs=MAX_LOGPROBS)
 
+        shaping = Shaping(array("i", [0]), array("i"), array("f"), None)
+
         def plan(*counts: int) -> Plan:
             tables = (array("i", range(pages_for(count))) for count in counts)
             return [
-                Chunk(index, array("i", [0] * count), 0, 1, table, Draw(greediest, 0))
+                Chunk(index, array("i", [0] * count), 0, 1, table, Draw(greediest, 0, shaping))
                 for index, (count, table) in enumerate(zip(counts, tables, strict=True))
             ]
 
@@ -68,7 +71,11 @@ class DeviceBackend:
         runner = DeviceRunner(
             decoder, memory, angles, DecodeGraphs(decoder, memory, angles, self._running, pages, 0)
         )
-        runner.run(plan(self.step_tokens, *[1] * (self._running - 1)))
+        largest = plan(self.step_tokens, *[1] * (self._running - 1))
+        runner.run(largest)
+        rows = min(MAX_SCORED_ROWS, self.step_tokens)
+        scored = replace(plan(rows)[0], scoring=Scoring(array("i", [0] * rows), MAX_LOGPROBS))
+        runner.run([scored, *largest[1:]])
         runner.run(plan(1))
         return runner
 

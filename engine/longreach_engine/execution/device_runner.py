@@ -17,9 +17,12 @@ from torch import Tensor
 from longreach_engine.config import PAGE_SIZE
 from longreach_engine.execution.graphs import DecodeGraphs
 from longreach_engine.execution.runner import build_batch
+from longreach_engine.execution.scoring import take_scores
+from longreach_engine.execution.shaping import shape_logits
 from longreach_engine.kernels.gpu.memory import DeviceMemory
 from longreach_engine.kernels.gpu.sampling import Drawn, sample
 from longreach_engine.kernels.gpu.transfer import download, upload
+from longreach_engine.messages import Logprobs
 from longreach_engine.model.decoder import Decoder
 from longreach_engine.plan import Chunk, Plan, Sample, Samples
 from longreach_engine.positions.angles import Angles
@@ -29,6 +32,7 @@ from longreach_engine.positions.angles import Angles
 class _Queued:
     chunks: Plan  # those with a draw
     drawn: Drawn
+    scores: dict[int, list[Logprobs]]
 
     def wait(self) -> dict[int, Sample | None]:
         return dict(zip((chunk.request_id for chunk in self.chunks), self.drawn.wait(), strict=True))
@@ -64,7 +68,7 @@ class DeviceRunner:
             self._ahead = self._run_ahead(plan, queued)
         results = {request: sample for each in queued for request, sample in each.wait().items()}
         samples = {chunk.request_id: results[chunk.request_id] for chunk in plan if chunk.draw}
-        return Samples(samples, time.perf_counter() - started)
+        return Samples(samples, time.perf_counter() - started, queued[-1].scores if rest else {})
 
     def prepare(self) -> bool:
         return self.memory.prepare()
@@ -74,11 +78,13 @@ class DeviceRunner:
             logits = self.graphs.forward(plan, tokens)
         else:
             logits = self.decoder.forward(self.memory.bind(build_batch(plan, self.angles)))
+        scores, logits = take_scores(plan, logits)
         if draws := [chunk.draw for chunk in plan if chunk.draw]:
-            return _Queued([chunk for chunk in plan if chunk.draw], sample(logits, draws))
+            drawn = sample(shape_logits(logits, draws), logits, draws)
+            return _Queued([chunk for chunk in plan if chunk.draw], drawn, scores)
         nothing = logits.flatten().int()
         finished = download([nothing])  # the step must still end before its time is taken
-        return _Queued([], Drawn(nothing, lambda: finished()[0]))
+        return _Queued([], Drawn(nothing, lambda: finished()[0]), scores)
 
     def _run_ahead(self, plan: Plan, queued: list[_Queued]) -> _Queued | None:
         following = [

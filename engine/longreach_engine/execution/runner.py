@@ -9,6 +9,8 @@ import torch
 
 from longreach_engine.config import PAGE_SIZE
 from longreach_engine.execution.sampling import sample
+from longreach_engine.execution.scoring import take_scores
+from longreach_engine.execution.shaping import shape_logits
 from longreach_engine.kernels.batch import Batch, Spans
 from longreach_engine.kernels.interface import KVMemory, Rows
 from longreach_engine.model.decoder import Decoder
@@ -17,16 +19,15 @@ from longreach_engine.positions.angles import Angles
 
 
 def build_batch(plan: Plan, angles: Angles) -> Batch:
-    sizes = [(chunk.start, len(chunk.tokens), len(chunk.pages)) for chunk in plan]
-    starts, counts, table_sizes = np.array(sizes, np.int32).T
+    sizes = [(chunk.start, len(chunk.tokens), len(chunk.pages), chunk.wanted) for chunk in plan]
+    starts, counts, table_sizes, wanted = np.array(sizes, np.int32).T
     tables = np.frombuffer(bytearray().join(chunk.pages for chunk in plan), np.int32)
     tokens = np.frombuffer(bytearray().join(chunk.tokens for chunk in plan), np.int32)
     spans = Spans(starts, counts, table_sizes.cumsum(dtype=np.int32) - table_sizes, tables)
     positions = spans.positions()
     slots = tables[spans.offsets.repeat(counts) + positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
     cos, sin = angles.cos_sin([chunk.tier for chunk in plan], counts, positions)
-    wanted = np.array([index for index, chunk in enumerate(plan) if chunk.draw], np.intp)
-    return Batch(tokens, slots, cos, sin, spans, wanted, counts.cumsum()[wanted] - 1)
+    return Batch(tokens, slots, cos, sin, spans, wanted)
 
 
 class Runner(Protocol):
@@ -47,10 +48,15 @@ class HostRunner(Generic[Rows]):
         if not plan:
             return Samples({}, 0.0)
         started = time.perf_counter()
-        logits = self.decoder.forward(self.memory.bind(build_batch(plan, self.angles))).numpy()
-        draws = [(chunk.request_id, chunk.draw) for chunk in plan if chunk.draw]
-        samples = {request: sample(row, draw) for (request, draw), row in zip(draws, logits, strict=True)}
-        return Samples(samples, time.perf_counter() - started)
+        scores, logits = take_scores(
+            plan, self.decoder.forward(self.memory.bind(build_batch(plan, self.angles)))
+        )
+        draws = {chunk.request_id: chunk.draw for chunk in plan if chunk.draw}
+        rows = zip(
+            draws.items(), shape_logits(logits, list(draws.values())).numpy(), logits.numpy(), strict=True
+        )
+        samples = {request: sample(shaped, raw, draw) for (request, draw), shaped, raw in rows}
+        return Samples(samples, time.perf_counter() - started, scores)
 
     def prepare(self) -> bool:
         return self.memory.prepare()

@@ -14,22 +14,26 @@ Floats = NDArray[np.float32]
 _BLOCK = 256
 
 
-def sample(logits: Floats, draw: Draw) -> Sample | None:
-    """logits: [vocabulary]. Returns None if the model produced NaN or infinity."""
+def sample(logits: Floats, raw: Floats, draw: Draw) -> Sample | None:
+    """Draw from `logits`, with logprobs from `raw`. None if the largest is not finite."""
     token = int(logits.argmax())  # finds a NaN if there is one
     if not math.isfinite(logits[token]):
         return None
-    sampling, gaps = draw.sampling, logits - logits[token]
+    sampling = draw.sampling
     if not sampling.greedy:
-        weights = gaps if sampling.temperature == 1 else gaps / sampling.temperature
-        weights = np.exp(weights)
+        weights = logits - logits[token]
+        if sampling.temperature != 1:
+            weights /= sampling.temperature
+        np.exp(weights, out=weights)
         floor = sampling.min_p
         if 0 < sampling.top_k < len(weights):
             floor = max(floor, np.partition(weights, -sampling.top_k)[-sampling.top_k])
         if floor:
             weights *= weights >= floor
         token = _pick_from_nucleus(weights, sampling.top_p, random.Random(draw.seed))
-    return Sample(token, None if sampling.logprobs is None else _logprobs(gaps, token, sampling.logprobs))
+    return Sample(
+        token, None if sampling.logprobs is None else _logprobs(raw - raw.max(), token, sampling.logprobs)
+    )
 
 
 def _pick_from_nucleus(weights: Floats, top_p: float, rng: random.Random) -> int:

@@ -1,6 +1,7 @@
 """One step's input to the model, as plain arrays. Rows are the chunks' tokens, end to end."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,10 +29,15 @@ class Batch:
     cos: NDArray[np.float32]  # [rows, head size / 2]
     sin: NDArray[np.float32]
     spans: Spans
-    wanted_chunks: NDArray[np.intp]  # the chunks whose last row needs logits
-    wanted_rows: NDArray[np.intp]  # those rows
+    wanted_counts: NDArray[np.int32]  # [chunks] how many of a chunk's last rows need logits
+
+    @cached_property
+    def wanted_rows(self) -> NDArray[np.intp]:
+        counts, wanted = self.spans.counts, self.wanted_counts
+        return np.asarray(np.repeat((counts - wanted).cumsum(), wanted) + np.arange(wanted.sum()), np.intp)
 
     def wanted_spans(self) -> Spans:
-        spans, chosen = self.spans, self.wanted_chunks
-        last_positions = (spans.starts + spans.counts - 1)[chosen]
-        return Spans(last_positions, np.ones_like(last_positions), spans.offsets[chosen], spans.tables)
+        spans, wanted, some = self.spans, self.wanted_counts, self.wanted_counts > 0
+        return Spans(
+            (spans.starts + spans.counts - wanted)[some], wanted[some], spans.offsets[some], spans.tables
+        )

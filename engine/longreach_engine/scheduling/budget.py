@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from longreach_engine.config import ModelShape
+from longreach_engine.plan import MAX_SCORED_ROWS
 from longreach_engine.scheduling.sequence import Sequence
 
 _TURN_SHARE = 0.25  # of a step, for whichever prompt has waited longest
@@ -55,7 +56,7 @@ def share_step(running: list[Sequence], clock: Clock, step: int) -> dict[Sequenc
     prompts = [sequence for sequence in running if sequence.lag > 1]
     if not prompts:
         return counts
-    prompts.sort(key=lambda sequence: clock.work(sequence.computed, sequence.lag))
+    prompts.sort(key=lambda sequence: (sequence.rank[0], clock.work(sequence.computed, sequence.lag)))
     budget = clock.budget(max(sequence.computed for sequence in prompts))
     # However many sequences decode, prompts keep half a budget.
     work = max(budget - sum(clock.work(sequence.computed, 1) for sequence in counts), budget / 2)
@@ -81,4 +82,13 @@ def share_step(running: list[Sequence], clock: Clock, step: int) -> dict[Sequenc
         if not whole:
             break
         answering = True
-    return counts
+    return _cap_scoring(counts)
+
+
+def _cap_scoring(counts: dict[Sequence, int]) -> dict[Sequence, int]:
+    rows = MAX_SCORED_ROWS
+    for sequence in counts:
+        if sequence.unscored:
+            counts[sequence] = min(counts[sequence], rows)
+            rows -= counts[sequence]
+    return {sequence: count for sequence, count in counts.items() if count}

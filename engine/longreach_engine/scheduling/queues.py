@@ -16,7 +16,7 @@ class Queues:
     """A running sequence has a slot for each of its tokens; a waiting one holds nothing."""
 
     def __init__(self, cache: PrefixCache, max_running: int) -> None:
-        self.running: list[Sequence] = []  # both in order of arrival
+        self.running: list[Sequence] = []  # both in order of rank
         self.waiting: list[Sequence] = []
         self._cache, self._max_running = cache, max_running
         self._returning: set[Sequence] = set()
@@ -87,6 +87,8 @@ class Queues:
             if need > spare or self._should_follow(sequence, unwritten):
                 continue
             hits = self._cache.match(sequence.chain)
+            if sequence.unscored:  # the cache holds no logits
+                del hits[len(sequence.scores) // PAGE_SIZE :]
             if self._cache.attach(sequence.chain, hits):
                 self.waiting.remove(sequence)
                 insort(self.running, sequence, key=_RANK)
@@ -112,4 +114,4 @@ class Queues:
         if sequence.awaited not in unwritten:
             keys = reversed(self._cache.reusable_keys(sequence.chain) if unwritten else [])
             sequence.awaited = next(filter(unwritten.__contains__, keys), None)
-        return sequence.awaited is not None
+        return sequence.awaited is not None and not sequence.unscored

@@ -5,21 +5,19 @@ from itertools import count
 
 from longreach_engine.cache.prefix import PrefixCache
 from longreach_engine.config import EngineConfig
-from longreach_engine.messages import EngineInfo, FinishReason, Output, Request, StepReport
+from longreach_engine.messages import EngineInfo, FinishReason, Output, Progress, Request, StepReport
 from longreach_engine.plan import Plan, Sample, Samples
-from longreach_engine.positions.tiers import Tiers
 from longreach_engine.scheduling.budget import Clock, share_step
 from longreach_engine.scheduling.queues import Queues
 from longreach_engine.scheduling.sequence import Sequence
+from longreach_engine.scheduling.steering import Matcher, Steering
 
 
 class Scheduler:
     """The limit never exceeds the pool, so the oldest sequence can always finish."""
 
-    def __init__(
-        self, config: EngineConfig, info: EngineInfo, cache: PrefixCache, tiers: Tiers, clock: Clock
-    ) -> None:
-        self._info, self._cache, self._tiers, self._clock = info, cache, tiers, clock
+    def __init__(self, config: EngineConfig, info: EngineInfo, cache: PrefixCache, clock: Clock) -> None:
+        self._info, self._cache, self._tiers, self._clock = info, cache, info.tiers, clock
         self._queues = Queues(cache, config.max_running)
         self._sequences: dict[int, Sequence] = {}
         self._ranks, self._step = count(), 0
@@ -29,10 +27,13 @@ class Scheduler:
     def idle(self) -> bool:
         return not self._sequences
 
-    def add(self, request: Request) -> None:
-        tier = self._tiers.of(len(request.prompt))
+    def add(self, request: Request, matcher: Matcher | None = None) -> None:
+        """`matcher` is the request's grammar, compiled."""
+        sampling, tier = request.sampling, self._tiers.of(len(request.prompt))
         chain = self._cache.chain(request.prompt[:], tier, request.namespace)
-        self._sequences[request.id] = Sequence(request, next(self._ranks), tier, chain)
+        stops = frozenset(sampling.stop_token_ids).union(() if sampling.ignore_eos else self._info.eos_tokens)
+        rank, steering = (sampling.priority, next(self._ranks)), Steering(request, stops, matcher)
+        self._sequences[request.id] = Sequence(request, rank, tier, chain, stops, steering)
         self._queues.enqueue(self._sequences[request.id])
 
     def remove(self, request_id: int) -> None:
@@ -50,19 +51,24 @@ class Scheduler:
     def advance(self, plan: Plan, samples: Samples) -> StepReport:
         if any(len(chunk.tokens) > 1 for chunk in plan):
             self._clock.observe(((chunk.start, len(chunk.tokens)) for chunk in plan), samples.seconds)
-        outputs = []
+        outputs, progress = [], []
         for chunk in plan:
             sequence = self._sequences[chunk.request_id]
             self._queues.record(sequence, len(chunk.tokens))
+            if chunk.scoring:
+                sequence.scores[chunk.start :] = samples.scores[chunk.request_id]
             if chunk.draw:
                 outputs.append(self._extend(sequence, samples.by_request[chunk.request_id]))
-        return replace(self._report, outputs=outputs, load=self._queues.load)
+            elif not sequence.generated:
+                progress.append(Progress(chunk.request_id, sequence.computed, sequence.cached_tokens or 0))
+        return replace(self._report, outputs=outputs, progress=progress, load=self._queues.load)
 
     def _extend(self, sequence: Sequence, sample: Sample | None) -> Output:
         request, scale = sequence.request, self._tiers.scale(sequence.tier)
         reason: FinishReason | None = "error"
         if sample:
             sequence.chain.tokens.append(sample.token)
+            sequence.steering.record(sample.token)
             reason = self._finish_reason(sequence, sample.token)
         if reason:
             self.remove(request.id)
@@ -75,11 +81,13 @@ class Scheduler:
             )
             self._queues.requeue(sequence)
         token, logprobs = (sample.token, sample.logprobs) if sample else (-1, None)
-        return Output(request.id, token, logprobs, reason, sequence.cached_tokens or 0, scale)
+        scores = tuple(sequence.scores) if sequence.generated == 1 else ()
+        return Output(request.id, token, logprobs, reason, sequence.cached_tokens or 0, scale, scores)
 
     def _finish_reason(self, sequence: Sequence, token: int) -> FinishReason | None:
-        sampling = sequence.request.sampling
-        if token in sampling.stop_token_ids or (token in self._info.eos_tokens and not sampling.ignore_eos):
+        if sequence.steering.failed:
+            return "error"
+        if token in sequence.stop_tokens or sequence.steering.complete:
             return "stop"
         return "length" if self._tokens_left(sequence) == 0 else None
 
@@ -91,6 +99,7 @@ class Scheduler:
         """Whether a decode can be followed by another, which a runner may then start early."""
         return (
             sequence.lag == 1
+            and not sequence.steering.active
             and self._tokens_left(sequence) > 1
             and self._tiers.of(sequence.length + 1) == sequence.tier
             and self._cache.grow(sequence.chain, ahead=1)

@@ -5,16 +5,20 @@ import time
 from dataclasses import dataclass, field
 
 from longreach_engine.cache.prefix import Chain
-from longreach_engine.messages import Request
-from longreach_engine.plan import Chunk, Draw
+from longreach_engine.messages import Logprobs, Request
+from longreach_engine.plan import Chunk, Draw, Scoring
+from longreach_engine.scheduling.steering import Steering
 
 
 @dataclass(eq=False)
 class Sequence:
     request: Request
-    rank: int  # order of arrival; the lower keeps its pages when they run short
+    rank: tuple[int, int]  # priority, then order of arrival; the lower keeps its pages when they run short
     tier: int
     chain: Chain
+    stop_tokens: frozenset[int]
+    steering: Steering
+    scores: list[Logprobs] = field(default_factory=list)  # of the prompt's tokens, if it asks for them
     computed: int = 0  # tokens whose KV is written
     cached_tokens: int | None = None  # set at the first admission
     last_turn: int = 0  # the step in which it was admitted, or last had its turn at a share of one
@@ -35,13 +39,23 @@ class Sequence:
     def generated(self) -> int:
         return self.length - len(self.request.prompt)
 
+    @property
+    def unscored(self) -> bool:
+        """Whether logits are still needed from prompt positions `len(scores)` onward."""
+        wanted = self.request.sampling.prompt_logprobs is not None
+        return wanted and len(self.scores) < len(self.request.prompt) - 1
+
     def chunk(self, count: int, goes_on: bool) -> Chunk:
         """`goes_on` says that the token drawn after this chunk will have a slot, and be decoded there."""
         tokens, ends = self.chain.tokens[self.computed : self.computed + count], count == self.lag
+        scoring = None
+        if self.unscored and self.computed + count > len(self.scores):
+            targets = self.request.prompt[self.computed + 1 : self.computed + 1 + count]
+            scoring = Scoring(targets, self.request.sampling.prompt_logprobs or 0)
         draws = self._draw(0) if ends else None, self._draw(1) if ends and goes_on else None
-        return Chunk(self.request.id, tokens, self.computed, self.tier, self.chain.pages[:], *draws)
+        return Chunk(self.request.id, tokens, self.computed, self.tier, self.chain.pages[:], *draws, scoring)
 
     def _draw(self, ahead: int) -> Draw:
         sampling = self.request.sampling
         seed = self.own_seed if sampling.seed is None else sampling.seed
-        return Draw(sampling, seed % 2**64 << 32 | self.generated + ahead)
+        return Draw(sampling, seed % 2**64 << 32 | self.generated + ahead, self.steering.shaping())

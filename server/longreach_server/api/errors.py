@@ -9,6 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from longreach_engine import ContextOverflowError, EngineError, RequestError
+from longreach_server.service import BusyError
 
 
 class UnknownModelError(RequestError):
@@ -18,7 +19,7 @@ class UnknownModelError(RequestError):
         )
 
 
-HANDLED = (RequestError, RequestValidationError, HTTPException, EngineError, Exception)
+HANDLED = (RequestError, BusyError, RequestValidationError, HTTPException, EngineError, Exception)
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
@@ -32,9 +33,12 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         case RequestError():
             param = error.field
         case RequestValidationError():
-            message, param = _explain(error.errors()[0])
+            message, param = explain(error.errors()[0])
         case HTTPException():
             status, message = error.status_code, error.detail
+            code = "invalid_api_key" if status == 401 else None
+        case BusyError():
+            status, code = 429, "rate_limit_exceeded"
         case EngineError():
             status = 500
         case _:
@@ -43,7 +47,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-def _explain(fault: Mapping[str, Any]) -> tuple[str, str | None]:
+def explain(fault: Mapping[str, Any]) -> tuple[str, str | None]:
     path = [str(part) for part in fault["loc"][1:] if not str(part).startswith("as ")]
     if fault["type"] == "json_invalid":
         return f"The body is not valid JSON: {fault['ctx']['error']} at character {path[0]}.", None
@@ -54,7 +58,9 @@ def _explain(fault: Mapping[str, Any]) -> tuple[str, str | None]:
 
 def error_response(error: Exception) -> Response:
     status, body = describe(error)
-    headers = error.headers if isinstance(error, HTTPException) else None
+    headers = (
+        error.headers if isinstance(error, HTTPException) else {"Retry-After": "1"} if status == 429 else None
+    )
     return Response(json.dumps(body), status, headers, "application/json")
 
 

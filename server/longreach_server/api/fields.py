@@ -1,25 +1,25 @@
 """The request fields that completions and chat share."""
 
-from typing import Annotated, Any, ClassVar
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, Field
 
 from longreach_engine import RequestError, Sampling
-from longreach_server.api.errors import UnknownModelError
-from longreach_server.generation import Job, Service, Truncation
-from longreach_server.text.truncation import Prompt, prompt_budget
+from longreach_server.api.guard import Visit
+from longreach_server.api.schema import Body, Json, JsonObject, Schema, Text, TokenIds
+from longreach_server.generation import Job
+from longreach_server.service import Service, Truncation
+from longreach_server.text.reader import Reading
+from longreach_server.text.truncation import Prompt, keep_last, prompt_budget
 
+MAX_N = 128
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # keeps the choices under one seed apart from those under the next
+_PASSED_ON = (
+    *("max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "ignore_eos", "priority"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+)
 
-def check_unicode(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"Character {error.start} is half of a surrogate pair, not valid Unicode") from None
-    return text
-
-
-Text = Annotated[str, AfterValidator(check_unicode)]
-TokenIds = Annotated[list[int], Field(fail_fast=True)]
 Stops = Annotated[
     list[Annotated[Text, Field(min_length=1, max_length=1024)]],
     Field(max_length=64),
@@ -30,90 +30,106 @@ Stops = Annotated[
 ]
 
 
-class Schema(BaseModel):
-    """Types are exact, null means the default, and unknown fields are ignored."""
-
-    model_config = ConfigDict(strict=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        return {name: value for name, value in data.items() if value is not None}
-
-
 class StreamOptions(Schema):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class GenerationRequest(Schema):
-    model_config = ConfigDict(extra="allow")
+class NamedSchema(Schema):
+    definition: Annotated[JsonObject, Field(alias="schema")] = {}
 
-    # Fields of other servers that would change the answer, with the values at which they do not.
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
-        "n": (1,),
+
+class ResponseFormat(Schema):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def required_schema(self) -> Json | None:
+        if self.type != "json_schema":
+            return {"type": "object"} if self.type == "json_object" else None
+        if self.json_schema is None:
+            raise RequestError("response_format of type json_schema needs json_schema.", "response_format")
+        return self.json_schema.definition
+
+
+class GenerationRequest(Body):
+    """A sampling field that is None takes the checkpoint's default, or else the engine's."""
+
+    unsupported: ClassVar = {
         "best_of": (1,),
-        "echo": (False,),
-        "frequency_penalty": (0,),
-        "presence_penalty": (0,),
-        "repetition_penalty": (1,),
-        "logit_bias": ({},),
-        "min_tokens": (0,),
-        "response_format": ({"type": "text"},),
         "include_stop_str_in_output": (False,),
         "use_beam_search": (False,),
         "bad_words": ([],),
-        "allowed_token_ids": (),
-        "prompt_logprobs": (),
-        "structured_outputs": (),
+        **dict.fromkeys(("allowed_token_ids", "prompt_logprobs", "structured_outputs", "grammar"), ()),
         **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
-        "truncate_prompt_tokens": (),
     }
 
-    model: str | None = None
-    max_tokens: int | None = None
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
+    n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: Annotated[dict[Annotated[int, Field(strict=False)], float], Field(max_length=4096)] = {}
     seed: int | None = None
+    priority: int | None = None
     stop: Stops = []
-    stop_token_ids: TokenIds = []
+    stop_token_ids: Annotated[TokenIds, Field(max_length=4096)] = []
     ignore_eos: bool = False
+    response_format: ResponseFormat = ResponseFormat(type="text")
     skip_special_tokens: bool = True
     return_token_ids: bool = False
+    return_progress: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     truncation: Truncation | None = None
-    cache_salt: Annotated[str, Field(max_length=1024)] | None = None
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
+    cache_salt: Annotated[Text, Field(max_length=1024)] | None = None
 
-    def check(self, service: Service) -> None:
-        if self.model not in (None, service.model):
-            raise UnknownModelError(self.model or "", service.model)
-        for name, value in (self.model_extra or {}).items():
-            if name in self.unsupported and value not in self.unsupported[name]:
-                raise RequestError(f"{name} is not supported with this value. Leave it out.", name)
+    def namespace(self, visit: Visit) -> tuple[str, ...]:
+        return (visit.tenant,) if self.cache_salt is None else (visit.tenant, self.cache_salt)
 
-    def sampling(self, max_tokens: int | None, logprobs: int | None) -> Sampling:
-        return Sampling(
-            max_tokens=max_tokens,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k,
-            min_p=self.min_p,
-            seed=self.seed,
-            stop_token_ids=frozenset(self.stop_token_ids),
-            ignore_eos=self.ignore_eos,
-            logprobs=logprobs,
-        )
+    def sampling(self, service: Service, **own: Any) -> Sampling:
+        given = {name: value for name in _PASSED_ON if (value := getattr(self, name)) is not None}
+        if self.max_tokens == 0:
+            given["max_tokens"] = 1  # the engine draws a token from any prompt, which a silent job ignores
+        stops = frozenset(self.stop_token_ids)
+        return Sampling(**service.defaults | given, stop_token_ids=stops, logit_bias=self.logit_bias, **own)
 
     def budget(self, service: Service, sampling: Sampling) -> int | None:
-        if (self.truncation or service.truncation) == "disabled":
+        """None if the prompt must not be cut, or if the request has its own way to cut it."""
+        scoring, disabled = (
+            sampling.prompt_logprobs is not None,
+            (self.truncation or service.settings.truncation) == "disabled",
+        )
+        if scoring or disabled or self.truncate_prompt_tokens is not None:
             return None
         return prompt_budget(service.engine.info.limit, sampling.max_tokens)
 
-    def job(self, prompt: Prompt, sampling: Sampling, arrived: float, continues_text: bool) -> Job:
-        namespace = () if self.cache_salt is None else (self.cache_salt,)
-        return Job(prompt, sampling, self.stop, namespace, continues_text, self.skip_special_tokens, arrived)
+    def cut(self, service: Service, prompt: Prompt, sampling: Sampling) -> Prompt:
+        if (count := self.truncate_prompt_tokens) is None:
+            return prompt
+        if count == 0:
+            raise RequestError("truncate_prompt_tokens must be at least 1, or -1.", "truncate_prompt_tokens")
+        return keep_last(
+            prompt, count if count > 0 else prompt_budget(service.engine.info.limit, sampling.max_tokens)
+        )
+
+    def jobs(self, visit: Visit, prompt: Prompt, sampling: Sampling, reading: Reading) -> list[Job]:
+        """One for each of the n choices."""
+        job = Job(
+            prompt,
+            sampling,
+            self.stop,
+            self.namespace(visit),
+            self.skip_special_tokens,
+            self.max_tokens == 0,
+            reading,
+        )
+        if self.seed is None:
+            return [job] * self.n
+        seeds = (self.seed + choice * _SEED_STRIDE for choice in range(self.n))
+        return [replace(job, sampling=replace(sampling, seed=seed)) for seed in seeds]

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter
 
 from longreach_server.api.errors import UnknownModelError
-from longreach_server.generation import Service
+from longreach_server.api.guard import Visiting
+from longreach_server.service import Service
 
 router = APIRouter()
 
@@ -21,13 +22,13 @@ def _card(service: Service) -> dict[str, Any]:
 
 
 @router.get("/v1/models")
-async def list_models(http: Request) -> dict[str, Any]:
-    return {"object": "list", "data": [_card(http.app.state.service)]}
+async def list_models(visit: Visiting) -> dict[str, Any]:
+    return {"object": "list", "data": [_card(visit.service)]}
 
 
 @router.get("/v1/models/{model:path}")
-async def retrieve_model(model: str, http: Request) -> dict[str, Any]:
-    service: Service = http.app.state.service
+async def retrieve_model(model: str, visit: Visiting) -> dict[str, Any]:
+    service = visit.service
     if model != service.model:
         raise UnknownModelError(model, service.model)
     return _card(service)

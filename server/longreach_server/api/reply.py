@@ -1,88 +1,135 @@
-"""Sending a generation, whole or as server-sent events, and aborting it if the client hangs up."""
+"""Running a request's jobs and sending the result, whole or as server-sent events."""
 
 import asyncio
-import secrets
 import time
-from contextlib import aclosing
-from typing import Any, Protocol
+from collections.abc import Iterable
+from functools import partial
+from typing import Protocol
 
 from fastapi import Response
 from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
 
-from longreach_engine import EngineError
-from longreach_server.api.errors import describe, error_response
-from longreach_server.api.fields import GenerationRequest
-from longreach_server.generation import Job, Piece, Service
-from longreach_server.text.tokenizer import Tokenizer
+from longreach_engine import EngineError, Progress
+from longreach_server.api.errors import error_response
+from longreach_server.api.guard import Visit
+from longreach_server.api.schema import Json
+from longreach_server.generation import Generation, Job, Piece
+from longreach_server.service import Service
 
-Json = dict[str, Any]
+MAX_BACKLOG = 16_384  # tokens that a stream's reader may fall behind
+_COMMENTS_PER_HEARTBEAT = 6  # some clients' timers count only parsed events
+_HEAVY_TOKENS = 1024  # from here on, a reply is put together off the event loop
 
 
 class Format(Protocol):
-    """What differs between endpoints."""
+    """An endpoint's wire format. The methods after `whole` give a stream's events."""
 
-    id_prefix: str
-    whole_object: str
-    chunk_object: str
+    def whole(self, pieces: list[list[Piece]]) -> Json: ...
 
-    def content(self, text: str, streamed: bool, first: bool) -> Json: ...
+    def opening(self) -> Iterable[bytes]: ...
 
-    def logprobs(self, pieces: list[Piece]) -> Json: ...
+    def piece(self, index: int, piece: Piece) -> Iterable[bytes]: ...
+
+    def progress(self, index: int, progress: Json) -> Iterable[bytes]: ...
+
+    def heartbeat(self) -> Iterable[bytes]: ...
+
+    def closing(self, error: EngineError | None) -> Iterable[bytes]: ...
 
 
-def token_label(tokenizer: Tokenizer, token: int) -> str:
-    """A token's text or, as OpenAI writes part of a character, its bytes."""
-    spelling = tokenizer.token_bytes(token)
-    try:
-        return spelling.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+def encode(body: Json) -> bytes:
+    return to_json(body, inf_nan_mode="null")
+
+
+def context_of(service: Service, jobs: list[Job]) -> Json:
+    """`jobs` has one for each prompt."""
+    tiers, prompts = service.engine.info.tiers, [job.prompt for job in jobs]
+    return {
+        "limit": service.engine.info.limit,
+        "dropped_tokens": sum(prompt.dropped_tokens for prompt in prompts),
+        "dropped_messages": sum(prompt.dropped_messages for prompt in prompts),
+        "rope_scale": tiers.scale(tiers.of(max(len(prompt.tokens) for prompt in prompts))),
+    }
 
 
 class Reply(Response):
-    def __init__(self, service: Service, request: GenerationRequest, job: Job, form: Format) -> None:
+    """Making one checks every job. A client that hangs up, or stops reading, aborts them all."""
+
+    def __init__(
+        self, visit: Visit, jobs: list[Job], form: Format, context: Json, stream: bool, progress: bool
+    ) -> None:
         super().__init__()
-        self._service, self._request, self._job, self._form = service, request, job, form
-        self._pieces = service.start(job)
-        self._extra_headers = {"x-dropped-tokens": str(job.prompt.dropped_tokens)}
-        self._envelope = {
-            "id": f"{form.id_prefix}-{secrets.token_hex(12)}",
-            "object": form.chunk_object if request.stream else form.whole_object,
-            "created": int(time.time()),
-            "model": service.model,
-        }
+        self._visit, self._jobs, self._form, self._streamed, self._wants_progress = (
+            visit,
+            jobs,
+            form,
+            stream,
+            progress,
+        )
+        self._extra_headers = {"x-dropped-tokens": str(context["dropped_tokens"])}
+        self._news: asyncio.Queue[tuple[int, Piece | Progress] | EngineError] = asyncio.Queue()
+        self._unfinished, self._silences, self._over = len(jobs), 0, asyncio.Event()
+        self._generations = [
+            Generation(visit.service, job, partial(self._tell, index)) for index, job in enumerate(jobs)
+        ]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def wait_for_hang_up() -> None:
+        async def watch_for_hang_up() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
+            self._over.set()
 
         async def answer() -> None:
-            async with aclosing(self._pieces):
-                await (
-                    self._stream(send)
-                    if self._request.stream
-                    else (await self._whole())(scope, receive, send)
-                )
+            await (self._stream(send) if self._streamed else (await self._whole())(scope, receive, send))
+            self._over.set()
 
         async with asyncio.TaskGroup() as group:
-            answering, listening = group.create_task(answer()), group.create_task(wait_for_hang_up())
-            answering.add_done_callback(lambda _: listening.cancel())
-            listening.add_done_callback(lambda _: answering.cancel())
+            running = [group.create_task(self._run(generation)) for generation in self._generations]
+            others = group.create_task(watch_for_hang_up()), group.create_task(answer())
+            await self._over.wait()
+            for task in (*running, *others):
+                task.cancel()
+
+    async def _run(self, generation: Generation) -> None:
+        try:
+            await generation.run(self._visit.arrived)
+        except EngineError as error:
+            self._news.put_nowait(error)
+
+    def _tell(self, index: int, news: Piece | Progress) -> None:
+        if isinstance(news, Piece) or (self._streamed and self._wants_progress):
+            self._news.put_nowait((index, news))
+        if self._streamed and self._news.qsize() > MAX_BACKLOG:
+            self._over.set()
+
+    async def _next(self) -> tuple[int, Piece | Progress]:
+        news = await self._news.get()
+        if isinstance(news, EngineError):
+            raise news
+        self._unfinished -= isinstance(news[1], Piece) and bool(news[1].finish_reason)
+        return news
 
     async def _whole(self) -> Response:
+        pieces: list[list[Piece]] = [[] for _ in self._jobs]
         try:
-            pieces = [piece async for piece in self._pieces]
+            while self._unfinished:
+                index, piece = await self._next()
+                assert isinstance(piece, Piece)
+                pieces[index].append(piece)
         except EngineError as error:
             return error_response(error)
-        body = self._body(pieces, first=True) | {"usage": self._usage(pieces[-1], len(pieces))}
-        return Response(to_json(body), headers=self._extra_headers, media_type="application/json")
+
+        def build() -> bytes:
+            return encode(self._form.whole(pieces))
+
+        tokens = sum(len(own) + len(own[0].output.prompt_logprobs) for own in pieces)
+        body = await asyncio.to_thread(build) if tokens > _HEAVY_TOKENS else build()
+        return Response(body, headers=self._extra_headers, media_type="application/json")
 
     async def _stream(self, send: Send) -> None:
-        async def emit(*events: Json, last: bool = False) -> None:
-            data = b"".join(b"data: %b\n\n" % to_json(event) for event in events) + last * b"data: [DONE]\n\n"
-            await send({"type": "http.response.body", "body": data, "more_body": not last})
+        async def emit(events: Iterable[bytes], more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": b"".join(events), "more_body": more})
 
         headers = self._extra_headers | {
             "content-type": "text/event-stream; charset=utf-8",
@@ -91,48 +138,39 @@ class Reply(Response):
         }
         encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
         await send({"type": "http.response.start", "status": 200, "headers": encoded})
-        options, count = self._request.stream_options, 0
+        await emit(self._form.opening())
         try:
-            async for piece in self._pieces:
-                count += 1
-                events = [self._body([piece], first=count == 1)]
-                if options.include_usage:
-                    usage = self._usage(piece, count)
-                    events[0]["usage"] = usage if options.continuous_usage_stats else None
-                    if piece.finish_reason:
-                        events.append(self._envelope | {"choices": [], "usage": usage})
-                await emit(*events, last=bool(piece.finish_reason))
+            while self._unfinished:
+                if events := await self._next_events():
+                    await emit(events)
         except EngineError as error:
-            await emit(describe(error)[1], last=True)
+            return await emit(self._form.closing(error), more=False)
+        await emit(self._form.closing(None), more=False)
 
-    def _body(self, pieces: list[Piece], first: bool) -> Json:
-        prompt = self._job.prompt
-        choice = {
-            "index": 0,
-            **self._form.content("".join(piece.text for piece in pieces), self._request.stream, first),
-            "logprobs": None if self._job.sampling.logprobs is None else self._form.logprobs(pieces),
-            "finish_reason": pieces[-1].finish_reason,
-        }
-        if self._request.return_token_ids:
-            choice["token_ids"] = [piece.output.token for piece in pieces]
-        body: Json = self._envelope | {"choices": [choice]}
-        if first:
-            body["context"] = {
-                "limit": self._service.engine.info.limit,
-                "dropped_tokens": prompt.dropped_tokens,
-                "dropped_messages": prompt.dropped_messages,
-                "rope_scale": pieces[0].output.rope_scale,
-            }
-            if self._request.return_token_ids:
-                # Where vLLM's clients look for them: in a completion's choice, or at a chat's top level.
-                (choice if "text" in choice else body)["prompt_token_ids"] = prompt.tokens
-        return body
+    async def _next_events(self) -> list[bytes]:
+        """Those of the next news that has any, or a keep-alive once its time has come."""
+        interval, events = self._visit.service.settings.keep_alive, list[bytes]()
+        try:
+            async with asyncio.timeout(interval or None):
+                while self._unfinished and not events:
+                    events += self._events(*await self._next())
+        except TimeoutError:
+            self._silences += 1
+            return (
+                [b": keep-alive\n\n"]
+                if self._silences % _COMMENTS_PER_HEARTBEAT
+                else [*self._form.heartbeat()]
+            )
+        self._silences = 0
+        return events
 
-    def _usage(self, latest: Piece, generated: int) -> Json:
-        prompt_tokens = len(self._job.prompt.tokens)
-        return {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": generated,
-            "total_tokens": prompt_tokens + generated,
-            "prompt_tokens_details": {"cached_tokens": latest.output.cached_tokens},
+    def _events(self, index: int, news: Piece | Progress) -> Iterable[bytes]:
+        if isinstance(news, Piece):
+            return self._form.piece(index, news)
+        progress = {
+            "total": len(self._jobs[index].prompt.tokens),
+            "cache": news.cached_tokens,
+            "processed": news.computed,
+            "time_ms": round(1000 * (time.monotonic() - self._visit.arrived)),
         }
+        return self._form.progress(index, progress)

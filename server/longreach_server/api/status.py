@@ -1,18 +1,20 @@
 """GET /health and /metrics"""
 
-from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi import APIRouter, HTTPException, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from longreach_server.api.guard import Visiting
 
 router = APIRouter()
 
 
 @router.get("/health")
-async def health(http: Request) -> dict[str, str]:
-    if http.app.state.service.engine.stopped.is_set():
+async def health(visit: Visiting) -> dict[str, str]:
+    if visit.service.engine.stopped.is_set():
         raise HTTPException(503, "The engine has stopped.")
     return {"status": "ok"}
 
 
 @router.get("/metrics")
-async def metrics(http: Request) -> Response:
-    return Response(generate_latest(http.app.state.service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+async def metrics(visit: Visiting) -> Response:
+    return Response(generate_latest(visit.service.metrics.registry), media_type=CONTENT_TYPE_LATEST)

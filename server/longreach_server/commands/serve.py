@@ -47,6 +47,9 @@ def serve(
     model: Annotated[str, typer.Argument(envvar="LONGREACH_MODEL", help="A Hugging Face name, or a folder.")],
     host: Annotated[str, _flag("host", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, _flag("port", "0 takes any free port.", min=0, max=65535)] = 8000,
+    api_key: Annotated[
+        list[str] | None, _flag("api-key", "Require this key. Repeat it for more; each has its own cache.")
+    ] = None,
     device: Annotated[Device, _flag("device", "Where the model runs.")] = "auto",
     dtype: Annotated[DType, _flag("dtype", "The type of weights and KV; auto is bfloat16.")] = "auto",
     kernels: Annotated[KernelChoice, _flag("kernels", "auto takes the fastest that can run.")] = "auto",
@@ -74,10 +77,16 @@ def serve(
     step_time: Annotated[
         float, _flag("step-time", "Seconds that a step aims to take while it reads prompts.")
     ] = EngineConfig.step_time,
+    max_queue: Annotated[int, _flag("max-queue", "Replies running or waiting, at most.", min=1)] = 1024,
+    keep_alive: Annotated[
+        float, _flag("keep-alive", "Seconds of silence before a stream gets a comment; 0 for never.", min=0)
+    ] = 10,
 ) -> None:
     """Serve a model over an OpenAI-style API."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the engine's
     try:
+        if not all(key and key == key.strip() for key in api_key or ()):
+            raise StartupError("An --api-key is empty, or starts or ends with a space.")
         config = EngineConfig(
             model=model,
             device=device,
@@ -92,8 +101,11 @@ def serve(
         )
         with _listen(host, port) as listener:
             engine = Engine(config)
-            from longreach_server.app import run  # slow to import, so the engine loads meanwhile
+            # These are slow to import, so the engine loads meanwhile.
+            from longreach_server.app import run
+            from longreach_server.service import Settings
 
-            uvloop.run(run(model, engine, truncation, listener))
+            settings = Settings(model, truncation, tuple(api_key or ()), max_queue, keep_alive)
+            uvloop.run(run(settings, engine, listener))
     except (StartupError, EngineError) as error:
         sys.exit(f"longreach: {error}")

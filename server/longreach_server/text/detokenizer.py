@@ -8,10 +8,10 @@ from longreach_server.text.tokenizer import Tokenizer
 class Detokenizer:
     """Holds back the bytes of an unfinished character."""
 
-    def __init__(self, tokenizer: Tokenizer, continues_text: bool, skip_special_tokens: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, continues_text: bool, skipped: frozenset[int]) -> None:
         self.length = 0  # characters so far
         self._tokenizer, self._opening = tokenizer, not continues_text
-        self._skipped = tokenizer.control_ids if skip_special_tokens else frozenset()
+        self._skipped = skipped
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
 
     def feed(self, token: int) -> str:
@@ -42,13 +42,13 @@ class StopScanner:
             self.stopped = True
             return text[: min(matches)[1]]
         safe = (
-            len(text) if final else min((_open_match(text, stop) for stop in self._stops), default=len(text))
+            len(text) if final else min((open_match(text, stop) for stop in self._stops), default=len(text))
         )
         self._held = text[safe:]
         return text[:safe]
 
 
-def _open_match(text: str, stop: str) -> int:
+def open_match(text: str, stop: str) -> int:
     """Where the longest ending of `text` that could grow into `stop` begins."""
     at = text.find(stop[0], max(0, len(text) - len(stop)))
     while at >= 0 and not stop.startswith(text[at:]):

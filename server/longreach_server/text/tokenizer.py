@@ -1,17 +1,28 @@
 """A checkpoint's tokenizer."""
 
+import hashlib
+import json
 import re
 import secrets
+import threading
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 import tokenizers
+from cachetools import LRUCache
 from tokenizers import normalizers
 
 from longreach_engine import StartupError
 from longreach_engine.jsonfile import read_json
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_MARKER = re.compile(r"<.+>|\[.+\]")  # an added token that structures a chat, though it is not special
+_CACHED_TOKENS = 1 << 23
+_ENTRY_TOKENS = 64  # what an entry's key and upkeep weigh
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -23,6 +34,14 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 _BYTE_OF = _byte_level_alphabet()
+
+
+def _starts_of(tokens: Iterable[tokenizers.AddedToken]) -> re.Pattern[str]:
+    """Matches the first character of any of the tokens. A literal comes first, which `re` finds fast."""
+    endings = defaultdict(list)
+    for token in tokens:
+        endings[re.escape(token.content[0])].append(re.escape(token.content[1:]))
+    return re.compile("|".join(f"{first}(?={'|'.join(rests)})" for first, rests in endings.items()) or "(?!)")
 
 
 class Tokenizer:
@@ -44,42 +63,81 @@ class Tokenizer:
         self._bos = inner.token_to_id(self.named_tokens.get("bos_token", ""))
         self.eos: int | None = inner.token_to_id(self.named_tokens.get("eos_token", ""))
 
-        # Control tokens are matched before normalizing. So a splitter inside one hides it from the
+        # Added tokens are matched before normalizing. So a splitter inside one hides it from the
         # match, and the normalizer then takes the splitter out: what is left is ordinary text.
-        controls = {id_: token for id_, token in inner.get_added_tokens_decoder().items() if token.special}
-        self.control_ids = frozenset(controls)
-        self._splitter = f"\ufdd0{secrets.token_hex(8)}\ufdd1"
-        for token in controls.values():
+        added = inner.get_added_tokens_decoder()
+        self.control_ids = frozenset(id_ for id_, token in added.items() if token.special)
+        guarded = [token for token in added.values() if token.special or _MARKER.fullmatch(token.content)]
+        for token in guarded:
             if token.normalized:
-                stripping = {"lstrip": token.lstrip, "rstrip": token.rstrip}
-                inner.add_special_tokens(
-                    [tokenizers.AddedToken(token.content, normalized=False, **stripping)]
-                )
+                kept = {"lstrip": token.lstrip, "rstrip": token.rstrip, "special": token.special}
+                inner.add_tokens([tokenizers.AddedToken(token.content, normalized=False, **kept)])
+        self._splitter = f"\ufdd0{secrets.token_hex(8)}\ufdd1"
         joiner = normalizers.Replace(self._splitter, "")
         inner.normalizer = normalizers.Sequence([joiner, inner.normalizer]) if inner.normalizer else joiner
-        spellings = "|".join(re.escape(token.content) for token in controls.values()) or "(?!)"
-        self._control_start = re.compile(f"(?=(?:{spellings})).", re.DOTALL)
+        self._control_start = _starts_of(token for token in guarded if token.special)
+        self._guarded_start = _starts_of(guarded)
+
+        # Text before a control token cannot change the tokens from there on, unless it takes spaces.
+        self._boundary = _starts_of(
+            token for token in guarded if token.special and not (token.lstrip or token.single_word)
+        )
+        self._pieces: LRUCache[bytes, array[int]] = LRUCache(
+            _CACHED_TOKENS, lambda ids: len(ids) + _ENTRY_TOKENS
+        )
+        self._lock = threading.Lock()
 
         self._anchor = self.encode("a")
+        marked = inner.encode("a")
+        own = [at for at, is_added in enumerate(marked.special_tokens_mask) if not is_added]
+        self._before, self._after = marked.ids[: own[0]], marked.ids[own[-1] + 1 :]
         self.token_bytes = cache(self._token_bytes)
 
-    def as_text(self, text: str) -> str:
-        """Mark any control tokens that `text` spells, so that they encode as ordinary characters."""
-        return self._control_start.sub(lambda match: match[0] + self._splitter, text)
+    def id_of(self, spelling: str) -> int | None:
+        return self._inner.token_to_id(spelling)
 
-    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+    def spelling_of(self, token: int) -> str | None:
+        return self._inner.id_to_token(token)
+
+    def as_text(self, text: str, markers: bool) -> str:
+        """Make control tokens encode as ordinary characters; with `markers`, <think> and its like too."""
+        start = self._guarded_start if markers else self._control_start
+        return start.sub(lambda match: match[0] + self._splitter, text)
+
+    def encode(
+        self, text: str, add_special_tokens: bool = False, namespace: tuple[str, ...] = ()
+    ) -> list[int]:
+        """Pieces between control tokens are cached, so a chat's next turn tokenizes only what is new."""
+        edges = [0, *(match.start() for match in self._boundary.finditer(text)), len(text)]
+        ids = array("i")
+        for piece in self._encode_pieces([text[start:end] for start, end in pairwise(edges)], namespace):
+            ids += piece
+        if not add_special_tokens:
+            return ids.tolist()
+        has_bos = bool(ids) and ids[0] == self._bos and self._before == [self._bos]
+        return ([] if has_bos else self._before) + ids.tolist() + self._after
+
+    def count(self, texts: list[str], namespace: tuple[str, ...]) -> list[int]:
+        return [len(ids) for ids in self._encode_pieces(texts, namespace)]
+
+    def _encode_pieces(self, texts: list[str], namespace: tuple[str, ...]) -> "list[array[int]]":
+        scope = json.dumps(namespace).encode()
+        keys = [hashlib.sha256(scope + text.encode()).digest() for text in texts]
+        with self._lock:
+            found = {key: self._pieces[key] for key in keys if key in self._pieces}
+        missing = {key: text for key, text in zip(keys, texts, strict=True) if key not in found}
         # Only the batch calls let go of the GIL.
-        ids: list[int] = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        doubled = add_special_tokens and ids[:2] == [self._bos, self._bos]
-        return ids[1:] if doubled else ids
-
-    def count(self, texts: list[str]) -> list[int]:
-        return [len(encoding) for encoding in self._inner.encode_batch_fast(texts, add_special_tokens=False)]
+        encodings = self._inner.encode_batch_fast(list(missing.values()), add_special_tokens=False)
+        fresh = {key: array("i", encoding.ids) for key, encoding in zip(missing, encodings, strict=True)}
+        with self._lock:
+            self._pieces.update((key, ids) for key, ids in fresh.items() if len(ids) < _CACHED_TOKENS // 2)
+        found |= fresh
+        return [found[key] for key in keys]
 
     def locate(self, texts: list[str], as_text: bool) -> list[tokenizers.Encoding]:
         """Encodings that know where each token lies. With `as_text`, control tokens count as characters."""
         if as_text:  # another first character breaks the spelling, and moves nothing
-            texts = [self._control_start.sub("(", text) for text in texts]
+            texts = [self._guarded_start.sub("(", text) for text in texts]
         return list(self._inner.encode_batch(texts, add_special_tokens=False))
 
     def opening_bytes(self, token: int) -> bytes:

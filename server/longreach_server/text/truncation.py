@@ -3,13 +3,13 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate, chain, pairwise
 
 from tokenizers import Encoding
 
 from longreach_engine import ContextOverflowError
-from longreach_server.text.template import ChatTemplate, Message
+from longreach_server.text.template import PLAIN, ChatTemplate, Message, Rendering
 from longreach_server.text.tokenizer import Tokenizer
 
 MARKER = "\n[...]\n"
@@ -22,6 +22,11 @@ class Prompt:
     tokens: list[int]
     dropped_tokens: int = 0
     dropped_messages: int = 0
+
+
+def keep_last(prompt: Prompt, count: int) -> Prompt:
+    dropped = max(0, len(prompt.tokens) - count)
+    return Prompt(prompt.tokens[dropped:], prompt.dropped_tokens + dropped, prompt.dropped_messages)
 
 
 def prompt_budget(limit: int, max_tokens: int | None) -> int:
@@ -37,9 +42,11 @@ class Truncator:
     template: ChatTemplate
     limit: int
 
-    def fit_text(self, text: str, add_special_tokens: bool, budget: int | None) -> Prompt:
+    def fit_text(
+        self, text: str, add_special_tokens: bool, budget: int | None, namespace: tuple[str, ...] = ()
+    ) -> Prompt:
         def encode(texts: list[str]) -> list[int]:
-            return self.tokenizer.encode(texts[0], add_special_tokens)
+            return self.tokenizer.encode(texts[0], add_special_tokens, namespace)
 
         whole = encode([text])
         if budget is None or len(whole) <= budget:
@@ -47,8 +54,9 @@ class Truncator:
         tokens = self._cut_middles([text], False, encode, len(whole), budget) or whole
         return Prompt(tokens, len(whole) - len(tokens))
 
-    def fit_chat(self, messages: list[Message], budget: int | None) -> Prompt:
-        whole = self.template.encode(messages)
+    def fit_chat(self, messages: list[Message], budget: int | None, rendering: Rendering = PLAIN) -> Prompt:
+        encode = partial(self.template.encode, rendering=rendering)
+        whole = encode(messages)
         if budget is None or len(whole) <= budget:
             return Prompt(whole)
         groups = _droppable_groups(messages)
@@ -59,16 +67,14 @@ class Truncator:
 
         @cache
         def encode_without(cut: int) -> list[int]:
-            return self.template.encode(without(cut)) if cut else whole
+            return encode(without(cut)) if cut else whole
 
         def encode_with(texts: list[str]) -> list[int]:
-            return self.template.encode(
-                [old | {"content": new} for old, new in zip(kept, texts, strict=True)]
-            )
+            return encode([old | {"content": new} for old, new in zip(kept, texts, strict=True)])
 
         kept, tokens = without(len(groups)), encode_without(len(groups))
         if len(tokens) <= budget:
-            cuts = self._grid_cuts(messages, groups)
+            cuts = self._grid_cuts(messages, groups, rendering)
             cut = cuts[bisect_left(cuts, True, key=lambda cut: len(encode_without(cut)) <= budget)]
             kept, tokens = without(cut), encode_without(cut)
         else:
@@ -78,14 +84,13 @@ class Truncator:
             raise ContextOverflowError(len(whole), self.limit, "messages")
         return Prompt(tokens, len(whole) - len(tokens), len(messages) - len(kept))
 
-    def _grid_cuts(self, messages: list[Message], groups: list[list[int]]) -> list[int]:
+    def _grid_cuts(self, messages: list[Message], groups: list[list[int]], rendering: Rendering) -> list[int]:
         """How many groups may be dropped: up to each one that straddles a grid line, or all.
 
         The lines are counted from the chat's start, so later turns and `max_tokens` move none.
         """
-        pinned = sum(
-            self.tokenizer.count([message["content"] for message in messages if message["role"] == "system"])
-        )
+        system = [message["content"] for message in messages if message["role"] == "system"]
+        pinned = sum(self.tokenizer.count([*system, *map(str, rendering.tools)], rendering.namespace))
         grid = max(1, self.limit // 64, (prompt_budget(self.limit, None) - pinned) // 4)
         texts = [
             "".join(
@@ -93,7 +98,7 @@ class Truncator:
             )
             for group in groups
         ]
-        counts = zip(self.tokenizer.count(texts), groups, strict=True)
+        counts = zip(self.tokenizer.count(texts, rendering.namespace), groups, strict=True)
         edges = accumulate((count + _TURN_MARKER_TOKENS * len(group) for count, group in counts), initial=0)
         cuts = {len(groups)}
         for cut, (start, end) in enumerate(pairwise(edges)):

@@ -41,15 +41,7 @@ def fastest_library(
     qkv = kv.new_empty(tokens, (shape.heads + 2 * shape.kv_heads) * shape.head_size).normal_()
     start, count, offset = np.array([[past * PAGE_SIZE], [tokens], [0]], np.int32)
     spans, rows = Spans(start, count, offset, np.arange(pages, dtype=np.int32)), np.zeros(tokens, np.int32)
-    batch = Batch(
-        rows,
-        rows,
-        np.zeros(0, np.float32),
-        np.zeros(0, np.float32),
-        spans,
-        np.zeros(0, np.intp),
-        np.zeros(0, np.intp),
-    )
+    batch = Batch(rows, rows, np.zeros(0, np.float32), np.zeros(0, np.float32), spans, count)
 
     def trial(library: Library | None) -> tuple[Tensor, float]:
         memory.library = library

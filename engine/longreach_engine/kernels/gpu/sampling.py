@@ -103,8 +103,8 @@ def _settings(draw: Draw) -> tuple[float, float, float]:
     return 1 / sampling.temperature, sampling.top_p, reach
 
 
-def sample(logits: Tensor, draws: list[Draw]) -> Drawn:
-    """logits: [draws, vocabulary], in float32."""
+def sample(logits: Tensor, raw: Tensor, draws: list[Draw]) -> Drawn:
+    """Draw from `logits`, with logprobs from `raw`. Both: [draws, vocabulary], in float32."""
     size = logits.shape[1]
     ranks = [draw.sampling.top_k if 1 < draw.sampling.top_k < size else 0 for draw in draws]
     seeds = [xxhash.xxh3_64_intdigest(str(draw.seed).encode()) >> 1 for draw in draws]
@@ -125,7 +125,7 @@ def sample(logits: Tensor, draws: list[Draw]) -> Drawn:
     tokens, results = chosen.clamp(min=0), [chosen]
     counts = [draw.sampling.logprobs for draw in draws]
     if wanted := [count for count in counts if count is not None]:
-        logprobs = logits.log_softmax(1)
+        logprobs = raw.log_softmax(1)
         results += [logprobs.gather(1, tokens[:, None].long())[:, 0], *logprobs.topk(min(max(wanted), size))]
     fetch = download(results)
 

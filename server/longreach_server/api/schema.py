@@ -1,0 +1,76 @@
+"""The building blocks of request bodies."""
+
+import json
+from typing import Annotated, Any, ClassVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from longreach_engine import RequestError
+from longreach_server.api.errors import UnknownModelError
+from longreach_server.service import Service
+
+MAX_DEPTH = 64
+
+Json = dict[str, Any]
+
+
+def check_unicode(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"Character {error.start} is half of a surrogate pair, not valid Unicode") from None
+    return text
+
+
+def check_json(value: Any) -> Any:
+    """For a part of the body that may have any structure."""
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        containers = (
+            each.values() if isinstance(each, dict) else each
+            for each in level
+            if isinstance(each, dict | list)
+        )
+        if not (level := [item for container in containers for item in container]):
+            check_unicode(json.dumps(value, ensure_ascii=False, allow_nan=False))
+            return value
+    raise ValueError(f"Input is nested deeper than the limit of {MAX_DEPTH}")
+
+
+Text = Annotated[str, AfterValidator(check_unicode)]
+JsonObject = Annotated[Json, AfterValidator(check_json)]
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
+
+
+def list_or_not(value: Any) -> str:
+    """Picks a union's branch, so that an error describes the one that was meant."""
+    return "as list" if isinstance(value, list) else "as one"
+
+
+class Schema(BaseModel):
+    """Types are exact, null means the default, and unknown fields are ignored."""
+
+    model_config = ConfigDict(strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {name: value for name, value in data.items() if value is not None}
+
+
+class Body(Schema):
+    model_config = ConfigDict(extra="allow")
+
+    # Fields of other servers that would change the answer, with the values at which they do not.
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
+
+    model: str | None = None
+
+    def check(self, service: Service) -> None:
+        if self.model not in (None, service.model):
+            raise UnknownModelError(self.model or "", service.model)
+        for name, value in (self.model_extra or {}).items():
+            if name in self.unsupported and value not in self.unsupported[name]:
+                raise RequestError(f"{name} is not supported with this value. Leave it out.", name)
