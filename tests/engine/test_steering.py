@@ -44,7 +44,7 @@ def test_each_token_is_the_likeliest_after_penalties_and_logprobs_stay_raw(tiny,
             shaped[token] -= 0.4 + 0.7 * count
         shaped[list(bias)] += torch.tensor(list(bias.values()))
         assert output.token == shaped.argmax()
-        assert output.logprobs.chosen == pytest.approx(raw.log_softmax(0)[output.token], abs=1e-3)
+        assert output.logprobs.chosen == pytest.approx(raw.log_softmax(0)[output.token].item(), abs=1e-3)
 
 
 def test_min_tokens_holds_the_end_off_exactly_that_long(tiny):

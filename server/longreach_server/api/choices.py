@@ -102,8 +102,8 @@ class Choices(ABC):
     def _chunk(self, choices: list[Json], **extra: Json) -> bytes:
         chunk, options = self._envelope | {"choices": choices} | self._unsent, self._request.stream_options
         self._unsent = {}
-        if options.include_usage:
-            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+        if options.include_usage and options.continuous_usage_stats:
+            chunk["usage"] = self._usage()
         return b"data: %b\n\n" % encode(chunk | extra)
 
     def _usage(self) -> Json:

@@ -28,6 +28,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     match error:
         case ContextOverflowError():
             param, code = error.field, "context_length_exceeded"
+            message += f" ({code})"  # LangChain looks for the code in the message
         case UnknownModelError():
             status, param, code = 404, error.field, "model_not_found"
         case RequestError():
