@@ -2,7 +2,13 @@
 
 from longreach_engine.client import Engine
 from longreach_engine.config import EngineConfig
-from longreach_engine.errors import ContextOverflowError, EngineError, RequestError, StartupError
+from longreach_engine.errors import (
+    ContextOverflowError,
+    EngineError,
+    GrammarError,
+    RequestError,
+    StartupError,
+)
 from longreach_engine.messages import EngineInfo, Logprobs, Output, Progress, Sampling
 
 __all__ = [
@@ -11,6 +17,7 @@ __all__ = [
     "EngineConfig",
     "EngineError",
     "EngineInfo",
+    "GrammarError",
     "Logprobs",
     "Output",
     "Progress",

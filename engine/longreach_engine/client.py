@@ -13,7 +13,13 @@ from typing import Self
 
 from longreach_engine import channel
 from longreach_engine.config import EngineConfig
-from longreach_engine.errors import ContextOverflowError, EngineError, RequestError, StartupError
+from longreach_engine.errors import (
+    ContextOverflowError,
+    EngineError,
+    GrammarError,
+    RequestError,
+    StartupError,
+)
 from longreach_engine.messages import Abort, EngineInfo, Load, Output, Progress, Request, Sampling, StepReport
 
 # By default glibc returns a step's activations to the system, and the next step faults them in again.
@@ -93,6 +99,11 @@ class Engine:
         }
         for field, tokens in named.items():
             self.check_tokens(tokens, field)
+        if (
+            sampling.min_tokens
+            and len(self.info.eos_tokens.union(sampling.stop_token_ids)) >= self.info.vocabulary
+        ):
+            raise RequestError("min_tokens cannot be kept when every token stops the reply.", "min_tokens")
         if not all(isinstance(part, str) for part in namespace):
             raise RequestError("A namespace must consist of strings.", "namespace")
         request = Request(next(self._ids), array("i", list(prompt)), sampling, tuple(namespace))
@@ -122,10 +133,10 @@ class Engine:
                     continue
                 if output.finish_reason == "error":
                     if request.sampling.grammar:
-                        raise EngineError("The grammar is invalid, or too complex to follow.")
-                    raise EngineError(
-                        "No token had a finite logit. If none was ruled out, try another --dtype."
-                    )
+                        raise GrammarError(
+                            "The grammar or schema is invalid, endless, or too complex to follow."
+                        )
+                    raise EngineError("No token had a finite logit. Try another --dtype.")
                 yield output
                 if output.finish_reason:
                     return

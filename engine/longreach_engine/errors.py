@@ -26,3 +26,7 @@ class ContextOverflowError(RequestError):
 
 class EngineError(RuntimeError):
     """The engine failed a valid request, or has stopped."""
+
+
+class GrammarError(EngineError):
+    """A request's grammar turned out to be one that cannot be followed."""

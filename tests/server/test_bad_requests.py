@@ -34,6 +34,8 @@ SHARED = [
     {"logit_bias": {"1": float("nan")}},
     {"logit_bias": {"one": 1}},
     {"logit_bias": {str(VOCABULARY): 1}},
+    {"logit_bias": dict.fromkeys(range(5000), "")},
+    {"min_tokens": 2, "stop_token_ids": list(range(VOCABULARY))},
     {"presence_penalty": 3},
     {"frequency_penalty": float("-inf")},
     {"repetition_penalty": 0},

@@ -81,14 +81,19 @@ def test_a_full_queue_gets_429_until_there_is_room(guarded):
 
 
 def test_a_client_that_stops_reading_is_dropped_and_stalls_nobody(guarded):
+    aborted = guarded.metric("vllm:request_success_total", finished_reason="abort")
     content = json.dumps(ENDLESS | {"n": 60, "logprobs": 20}).encode()
     head = "POST /v1/completions HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer a\r\n"
     head += "Content-Type: application/json\r\n"
     with socket.create_connection(("127.0.0.1", guarded.http.base_url.port)) as connection:
         connection.sendall(f"{head}Content-Length: {len(content)}\r\n\r\n".encode() + content)
-        eventually(lambda: guarded.metric("vllm:num_requests_running") == 60)
-        assert guarded.complete("the").status_code == 200
-        eventually(lambda: guarded.metric("vllm:num_requests_running") == 0, seconds=120)
+
+        def dropped():
+            assert guarded.complete("the").status_code == 200
+            return guarded.metric("vllm:request_success_total", finished_reason="abort") == aborted + 60
+
+        eventually(dropped, seconds=120)
+        eventually(lambda: guarded.metric("vllm:kv_cache_usage_perc") == 0)
 
 
 def test_a_long_prefill_sends_comments_heartbeats_and_progress(guarded):

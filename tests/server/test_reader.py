@@ -52,6 +52,7 @@ def test_each_format_gives_its_calls(form, text):
         (HERMES, "<tool_call>" + "[" * 5000),
         (HERMES, "a <tool_ca"),
         (BARE_JSON, '{"answer": 42}'),
+        (BARE_JSON, '{"name": "f", "age": 3}'),
         (BARE_JSON, f"For example {G}"),
     ],
     ids=lambda value: str(value)[:40],
@@ -92,3 +93,8 @@ def test_the_format_comes_from_the_template():
         "{{ messages }}",
     ]
     assert [format_of(template) for template in templates] == [HERMES, MISTRAL, BARE_JSON, HERMES]
+
+
+def test_prose_between_calls_loses_none_and_a_forced_call_cut_short_is_dropped():
+    assert read(f"<tool_call>{F}</tool_call> and <tool_call>{G}</tool_call>") == ("", "and ", BOTH)
+    assert read(f"{F}\n{G[:-5]}", BARE_JSON, only_calls=True) == ("", "", BOTH[:1])

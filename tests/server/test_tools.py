@@ -191,5 +191,33 @@ def test_responses_truncate_only_when_asked_and_refuse_state(server):
         {"input": []},
         {"input": [{"type": "item_reference"}]},
         {"seed": "x"},
+        {"bad_words": ["a"]},
     ):
         assert ask(**fields)["error"]["param"] == next(iter(fields))
+
+
+def in_schema(server, schema):
+    form = {"type": "json_schema", "json_schema": {"schema": schema}}
+    return server.complete("the", response_format=form, max_tokens=30)
+
+
+def test_a_schema_may_spell_a_control_token(server):
+    assert in_schema(server, {"const": "a <|end|>"}).json()["choices"][0]["text"] == '"a <|end|>"'
+
+
+@pytest.mark.parametrize("keyword", ["items", "additionalProperties", "allOf"])
+@pytest.mark.parametrize(("links", "nesting"), [(5000, 1), (240, 1), (190, 1), (16, 55), (18, 25)])
+def test_a_long_chain_of_references_never_ends_the_server(server, keyword, links, nesting):
+    definitions = {str(links): {"type": "null"}}
+    for link in range(links):
+        schema = {"$ref": f"#/$defs/{link + 1}"}
+        for _ in range(nesting):
+            schema = {keyword: [schema] if keyword == "allOf" else schema}
+        definitions[str(link)] = schema
+    status = in_schema(server, {"$ref": "#/$defs/0", "$defs": definitions}).status_code
+    assert status == 400 or (status == 200 and links < 5000)
+
+
+@pytest.mark.parametrize("schema", [{"$ref": "#"}, {"const": 10**22}])
+def test_a_schema_that_cannot_be_followed_is_the_clients_error(server, schema):
+    assert in_schema(server, schema).status_code == 400

@@ -1,11 +1,12 @@
 """POST /v1/completions"""
 
+from functools import partial
 from typing import Annotated, Any, ClassVar
 
 from fastapi import APIRouter, Response
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
-from longreach_engine import Logprobs
+from longreach_engine import Logprobs, RequestError
 from longreach_server.api.choices import Choices
 from longreach_server.api.fields import GenerationRequest
 from longreach_server.api.guard import Visit, Visiting
@@ -16,7 +17,7 @@ from longreach_server.text.detokenizer import Detokenizer
 from longreach_server.text.reader import Reading
 from longreach_server.text.truncation import Prompt
 
-MAX_BATCH = 1024
+MAX_BATCH, MAX_SCORED = 1024, 1 << 21
 
 router = APIRouter()
 
@@ -46,7 +47,9 @@ class CompletionRequest(GenerationRequest):
     def plan(self, visit: Visit) -> list[Job]:
         service, namespace, rules = visit.service, self.namespace(visit), None
         if (schema := self.response_format.required_schema()) is not None:
-            grammar.check(rules := grammar.for_schema(schema), "response_format", namespace)
+            rules = grammar.checked(
+                partial(grammar.for_schema, schema), "response_format", service.tokenizer, namespace
+            )
         scored = self.logprobs if self.echo else None
         sampling = self.sampling(service, logprobs=self.logprobs, prompt_logprobs=scored, grammar=rules)
         budget, jobs = self.budget(service, sampling), []
@@ -57,6 +60,8 @@ class CompletionRequest(GenerationRequest):
                 service.engine.check_tokens(given, "prompt")
                 prompt = Prompt(given)
             jobs += self.jobs(visit, self.cut(service, prompt, sampling), sampling, Reading())
+        if scored is not None and sum(len(job.prompt.tokens) for job in jobs) > MAX_SCORED:
+            raise RequestError(f"echo would score more than the limit of {MAX_SCORED:,} tokens.", "echo")
         return jobs
 
 

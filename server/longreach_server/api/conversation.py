@@ -1,6 +1,7 @@
 """A chat request, and how it becomes jobs. Chat, Responses and /tokenize all come through here."""
 
 import json
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, Discriminator, Field, Tag, field_validator, model_validator
@@ -123,7 +124,7 @@ class ChatRequest(GenerationRequest):
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         callable_tools = self._callable_tools()
-        rules = self._grammar(callable_tools, self.namespace(visit))
+        rules = self._grammar(callable_tools, visit)
         sampling = self.sampling(
             service, logprobs=self.top_logprobs if self.logprobs else None, grammar=rules
         )
@@ -136,6 +137,7 @@ class ChatRequest(GenerationRequest):
             calls=None if not callable_tools else BARE_JSON if rules else template.call_format,
             tools=frozenset(function.name for function in callable_tools),
             max_calls=None if self.parallel_tool_calls else 1,
+            only_calls=bool(rules),
             continues=self.continue_final_message,
         )
         return self.jobs(visit, self.cut(service, prompt, sampling), sampling, reading)
@@ -170,15 +172,21 @@ class ChatRequest(GenerationRequest):
             raise RequestError("tool_choice asks for a tool that is not in tools.", "tool_choice")
         return [] if choice == "none" else functions
 
-    def _grammar(self, functions: list[Function], namespace: tuple[str, ...]) -> str | None:
+    def _grammar(self, functions: list[Function], visit: Visit) -> str | None:
         schema, forced = self.response_format.required_schema(), self.tool_choice not in ("none", "auto")
         if functions and (forced or schema is not None):
             parameters = {function.name: function.parameters or _NO_PARAMETERS for function in functions}
             several = self.parallel_tool_calls and not isinstance(self.tool_choice, Tool)
-            rules, field = grammar.for_calls(parameters, several, None if forced else schema), "tools"
+            write, field = (
+                partial(grammar.for_calls, parameters, several, None if forced else schema),
+                "tools",
+            )
         elif schema is not None:
-            rules, field = grammar.for_schema(schema), "response_format"
+            write, field = partial(grammar.for_schema, schema), "response_format"
         else:
             return None
-        grammar.check(rules, field, namespace)
-        return rules
+        if self.continue_final_message:
+            raise RequestError(
+                "continue_final_message cannot be used under a grammar.", "continue_final_message"
+            )
+        return grammar.checked(write, field, visit.service.tokenizer, self.namespace(visit))

@@ -8,7 +8,7 @@ from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from longreach_engine import ContextOverflowError, EngineError, RequestError
+from longreach_engine import ContextOverflowError, EngineError, GrammarError, RequestError
 from longreach_server.service import BusyError
 
 
@@ -40,6 +40,8 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
             code = "invalid_api_key" if status == 401 else None
         case BusyError():
             status, code = 429, "rate_limit_exceeded"
+        case GrammarError():
+            code = "invalid_schema"
         case EngineError():
             status = 500
         case _:

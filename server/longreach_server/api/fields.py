@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from longreach_engine import RequestError, Sampling
 from longreach_server.api.guard import Visit
-from longreach_server.api.schema import Body, Json, JsonObject, Schema, Text, TokenIds
+from longreach_server.api.schema import Body, Json, JsonObject, Schema, Text, TokenIds, at_most
 from longreach_server.generation import Job
 from longreach_server.service import Service, Truncation
 from longreach_server.text.reader import Reading
@@ -36,7 +36,7 @@ class StreamOptions(Schema):
 
 
 class NamedSchema(Schema):
-    definition: Annotated[JsonObject, Field(alias="schema")] = {}
+    definition: Annotated[JsonObject, Field(alias="schema")] = {"type": "object"}
 
 
 class ResponseFormat(Schema):
@@ -73,7 +73,7 @@ class GenerationRequest(Body):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: Annotated[dict[Annotated[int, Field(strict=False)], float], Field(max_length=4096)] = {}
+    logit_bias: Annotated[dict[Annotated[int, Field(strict=False)], float], at_most(4096)] = {}
     seed: int | None = None
     priority: int | None = None
     stop: Stops = []

@@ -18,6 +18,7 @@ from longreach_server.generation import Generation, Job, Piece
 from longreach_server.service import Service
 
 MAX_BACKLOG = 16_384  # tokens that a stream's reader may fall behind
+MAX_STALL = 60  # seconds that it may read nothing
 _COMMENTS_PER_HEARTBEAT = 6  # some clients' timers count only parsed events
 _HEAVY_TOKENS = 1024  # from here on, a reply is put together off the event loop
 
@@ -123,13 +124,15 @@ class Reply(Response):
         def build() -> bytes:
             return encode(self._form.whole(pieces))
 
-        tokens = sum(len(own) + len(own[0].output.prompt_logprobs) for own in pieces)
+        tokens = sum(map(len, pieces)) + sum(len(job.prompt.tokens) for job in self._jobs)
         body = await asyncio.to_thread(build) if tokens > _HEAVY_TOKENS else build()
         return Response(body, headers=self._extra_headers, media_type="application/json")
 
     async def _stream(self, send: Send) -> None:
         async def emit(events: Iterable[bytes], more: bool = True) -> None:
+            stall = asyncio.get_running_loop().call_later(MAX_STALL, self._over.set)
             await send({"type": "http.response.body", "body": b"".join(events), "more_body": more})
+            stall.cancel()
 
         headers = self._extra_headers | {
             "content-type": "text/event-stream; charset=utf-8",
@@ -151,9 +154,13 @@ class Reply(Response):
         """Those of the next news that has any, or a keep-alive once its time has come."""
         interval, events = self._visit.service.settings.keep_alive, list[bytes]()
         try:
-            async with asyncio.timeout(interval or None):
+            async with asyncio.timeout(interval or None) as timer:
                 while self._unfinished and not events:
-                    events += self._events(*await self._next())
+                    news = await self._next()
+                    if isinstance(news[1], Piece) and len(news[1].output.prompt_logprobs) > _HEAVY_TOKENS:
+                        timer.reschedule(None)
+                        return await asyncio.to_thread(list, self._events(*news))
+                    events += self._events(*news)
         except TimeoutError:
             self._silences += 1
             return (

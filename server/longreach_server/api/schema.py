@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from longreach_engine import RequestError
 from longreach_server.api.errors import UnknownModelError
@@ -35,6 +35,17 @@ def check_json(value: Any) -> Any:
             check_unicode(json.dumps(value, ensure_ascii=False, allow_nan=False))
             return value
     raise ValueError(f"Input is nested deeper than the limit of {MAX_DEPTH}")
+
+
+def at_most(entries: int) -> BeforeValidator:
+    """For a dictionary, whose `max_length` pydantic checks only after it has described every fault."""
+
+    def check(value: Any) -> Any:
+        if isinstance(value, dict) and len(value) > entries:
+            raise ValueError(f"Input has more than the limit of {entries} entries")
+        return value
+
+    return BeforeValidator(check)
 
 
 Text = Annotated[str, AfterValidator(check_unicode)]

@@ -18,6 +18,7 @@ class Reading:
     calls: CallFormat | None = None
     tools: frozenset[str] = frozenset()
     max_calls: int | None = None
+    only_calls: bool = False  # what follows a call is then another that was cut short
 
 
 @dataclass(frozen=True)
@@ -75,9 +76,11 @@ class Reader:
             answer, self._answered = text, True
         else:
             self._held = text
-        if not (final and self._call_text):
+        if not (final and form and self._call_text):
             return answer, ()
-        calls, rest = parse_calls("".join(self._call_text), self._reading.tools)
+        calls, rest = parse_calls("".join(self._call_text), self._reading.tools, form)
+        if calls and self._reading.only_calls:
+            rest = ""
         return answer + rest, tuple(calls[: self._reading.max_calls])
 
     def _until(self, marker: str, text: str, final: bool) -> tuple[str, str]:

@@ -49,6 +49,7 @@ class ChatTemplate:
         except (OSError, UnicodeError, TemplateError, TypeError, KeyError) as error:
             raise StartupError(f"The chat template in {folder} cannot be used: {error}") from None
         self.call_format = tool_text.format_of(self._tool_source)
+        self._edits = "replace" in self.source + self._tool_source  # it may delete part of a message
         self.reasons = THINK in self.source or END_THINK in self.source
 
     def encode(self, messages: list[Message], rendering: Rendering = PLAIN) -> list[int]:
@@ -84,6 +85,8 @@ class ChatTemplate:
 
     def _as_text(self, value: Any, markers: bool = True) -> Any:
         match value:
+            case str() if markers and self._edits:
+                return self._tokenizer.as_text_under_edits(value)
             case str():
                 return self._tokenizer.as_text(value, markers)
             case list():

@@ -77,6 +77,7 @@ class Tokenizer:
         inner.normalizer = normalizers.Sequence([joiner, inner.normalizer]) if inner.normalizer else joiner
         self._control_start = _starts_of(token for token in guarded if token.special)
         self._guarded_start = _starts_of(guarded)
+        self._initials = {token.content[0] for token in guarded}
 
         # Text before a control token cannot change the tokens from there on, unless it takes spaces.
         self._boundary = _starts_of(
@@ -103,6 +104,10 @@ class Tokenizer:
         """Make control tokens encode as ordinary characters; with `markers`, <think> and its like too."""
         start = self._guarded_start if markers else self._control_start
         return start.sub(lambda match: match[0] + self._splitter, text)
+
+    def as_text_under_edits(self, text: str) -> str:
+        """Stronger than `as_text`: no deletion from the result can leave a control token or marker."""
+        return text.translate({ord(initial): initial + self._splitter for initial in self._initials})
 
     def encode(
         self, text: str, add_special_tokens: bool = False, namespace: tuple[str, ...] = ()

@@ -36,25 +36,32 @@ def format_of(template: str) -> CallFormat:
     return BARE_JSON if "ipython" in template and HERMES.opener not in template else HERMES
 
 
-def parse_calls(text: str, names: frozenset[str]) -> tuple[list[ToolCall], str]:
-    """The calls to known tools that `text` starts with, in any format, and the text after them."""
+def parse_calls(text: str, names: frozenset[str], form: CallFormat) -> tuple[list[ToolCall], str]:
+    """The calls to known tools in `text`, which starts with the format's opener, and the rest of it."""
     calls: list[ToolCall] = []
-    at = 0
-    while True:
+    rest, at = "", 0
+    while at < len(text):
         start = _BETWEEN.match(text, at).end()  # type: ignore[union-attr]  # it matches nothing too
         named = _NAME_FIRST.match(text, start)
         try:
             value, end = json.JSONDecoder().raw_decode(text, named.end() if named else start)
             entries = [{"name": named[1], "arguments": value}] if named else value
-            calls += [_call(entry, names) for entry in (entries if isinstance(entries, list) else [entries])]
+            calls += [
+                _call(entry, names, form) for entry in (entries if isinstance(entries, list) else [entries])
+            ]
         except (ValueError, RecursionError):
-            return calls, text if not calls else "" if start == len(text) else text[start:]
+            following = -1 if form.leads else text.find(form.opener, start)
+            end = len(text) if following < 0 else following
+            rest += text[start if calls else at : end]
         at = end
+    return calls, rest
 
 
-def _call(entry: Any, names: frozenset[str]) -> ToolCall:
+def _call(entry: Any, names: frozenset[str], form: CallFormat) -> ToolCall:
     if not (isinstance(entry, dict) and isinstance(entry.get("name"), str) and entry["name"] in names):
         raise ValueError("not a call")
+    if form.leads and entry.keys() - {"name", "type"} not in ({"arguments"}, {"parameters"}):
+        raise ValueError("an answer that happens to name a tool")
     arguments = entry.get("arguments", entry.get("parameters", {}))
     if not isinstance(arguments, dict):
         raise ValueError("not a call")

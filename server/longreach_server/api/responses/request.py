@@ -7,11 +7,13 @@ from pydantic import Discriminator, Field, Tag, ValidationError
 from longreach_engine import RequestError
 from longreach_server.api.conversation import MAX_MESSAGES, MAX_TOOLS, ChatRequest, Content, Function
 from longreach_server.api.errors import explain
-from longreach_server.api.schema import Body, Json, JsonObject, Schema, Text, list_or_not
+from longreach_server.api.schema import Body, Json, JsonObject, Schema, Text, at_most, list_or_not
 from longreach_server.service import Truncation
 
 # Extensions that mean here what they mean in a chat.
 _EXTENSIONS = (
+    *("stop_token_ids", "truncate_prompt_tokens", "skip_special_tokens", "add_special_tokens"),
+    *("add_generation_prompt", "continue_final_message"),
     *("seed", "stop", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
     *(
         "ignore_eos",
@@ -87,7 +89,8 @@ class ReasoningOptions(Schema):
 
 
 class ResponseRequest(Body):
-    unsupported: ClassVar = {
+    unsupported: ClassVar = ChatRequest.unsupported | {
+        "n": (1,),
         "background": (False,),
         "top_logprobs": (0,),
         "context_management": ([],),
@@ -113,7 +116,7 @@ class ResponseRequest(Body):
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
     include: Annotated[list[str], Field(fail_fast=True)] = []
-    metadata: Annotated[dict[Text, Text], Field(max_length=16)] = {}
+    metadata: Annotated[dict[Text, Text], at_most(16)] = {}
     truncation: Truncation = "disabled"
     stream: bool = False
 
