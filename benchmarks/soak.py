@@ -86,11 +86,13 @@ def watch(server: psutil.Process, clients: int, seconds: float) -> None:
     time.sleep(2)
     lines = (line.split() for line in http.get("/metrics").text.splitlines() if line.startswith("vllm:"))
     metrics = {name.partition("{")[0]: float(value) for name, value in lines}
+    late = [f"{1000 * wait:.0f} ms at poll {poll // 2}" for poll, wait in enumerate(waits) if wait > 0.05]
     waits.sort()
     print(dict(running.result()), f"preemptions: {metrics['vllm:num_preemptions_total']:.0f}")
     print("Resident MiB at each tenth:", [memory[len(memory) * tenth // 10 - 1] for tenth in range(1, 11)])
     for name, share in (("median", 0.5), ("99.9%", 0.999), ("worst", 1)):
         print(f"/health and /metrics, {name}: {1000 * waits[int(share * (len(waits) - 1))]:.0f} ms")
+    print(f"Over 50 ms, of {len(waits)}:", late)
     if (
         running.result()["FAILED"]
         or metrics["vllm:kv_cache_usage_perc"]
