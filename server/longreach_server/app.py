@@ -43,6 +43,7 @@ async def run(settings: Settings, engine: Engine, listener: socket.socket) -> No
         watch = asyncio.create_task(engine.stopped.wait())
         watch.add_done_callback(lambda _: setattr(server, "should_exit", True))
         gc.freeze()
+        gc.set_threshold(700, 10, 1000)  # a full collection stalls every stream, and requests leave no cycles
         sys.setswitchinterval(0.0005)  # the loop waits this long for the GIL each time a text thread has it
         print(_ready_line(settings.model, engine, listener), file=sys.stderr)
         await server.serve([listener])

@@ -91,6 +91,8 @@ class Reply(Response):
             await self._over.wait()
             for task in (*running, *others):
                 task.cancel()
+        # These refer back to the reply, and would keep its prompts until a full garbage collection.
+        del self._generations, self._form
 
     async def _run(self, generation: Generation) -> None:
         try:
