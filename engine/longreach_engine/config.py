@@ -44,6 +44,7 @@ class EngineConfig:
     step_time: float = 0.15  # seconds that a step aims to take while prompts are being read
     max_step_tokens: int | None = None  # bounds the memory of activations
     max_running: int = 256  # sequences that hold pages at once
+    adapter: str | None = None  # the folder of a PEFT adapter
 
     def __post_init__(self) -> None:
         choices = {

@@ -15,6 +15,7 @@ from longreach_engine.execution.backends import choose_backend
 from longreach_engine.execution.capacity import size_capacity
 from longreach_engine.execution.runner import Runner
 from longreach_engine.messages import EngineInfo, StepReport
+from longreach_engine.model.adapter import AdaptedWeights, read_adapter
 from longreach_engine.model.assembly import load_decoder
 from longreach_engine.model.description import describe
 from longreach_engine.model.files import fetch_description, fetch_weights
@@ -46,7 +47,9 @@ def load_core(config: EngineConfig) -> Core:
 
 
 def build_core(config: EngineConfig, folder: Path, open_weights: Callable[[], Weights]) -> Core:
-    model = describe(folder, config.rope_base)
+    model = base = describe(folder, config.rope_base)
+    if adapter := config.adapter and read_adapter(config, base.shape.vocabulary):
+        model = adapter.adapt(base)
     tiers = choose_tiers(config, model.rotaries[0])
     limit = config.max_context or tiers.default_limit
     shape = model.shape.within(limit)
@@ -58,7 +61,8 @@ def build_core(config: EngineConfig, folder: Path, open_weights: Callable[[], We
     memory = backend.memory()
     size(memory)  # a model that cannot fit is refused before its weights are downloaded
     try:
-        decoder = load_decoder(model, weights := open_weights(), backend.kernels)
+        weights = AdaptedWeights(open_weights(), adapter, base.shape.tied) if adapter else open_weights()
+        decoder = load_decoder(model, weights, backend.kernels)
         capacity = size(backend.measure(decoder, angles, memory))
         runner = backend.runner(decoder, angles, capacity)
     except torch.OutOfMemoryError:

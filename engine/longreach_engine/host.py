@@ -1,7 +1,9 @@
 """How much of this machine the process may use, counting a container's limits."""
 
+import ctypes
 import math
 import os
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -31,6 +33,14 @@ def free_memory(root: Path = Path("/")) -> int:
             used = int(statistics[statistics.index(used_key) + 1]) if used_key in statistics else 0
             free = min(free, int(limit[0]) - used)
     return max(free, 0)
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each large block back to the system, and faulting it in again halves training's speed."""
+    if platform.libc_ver()[0] == "glibc":
+        libc, trim_threshold, most_mappings = ctypes.CDLL(None), -1, -4
+        libc.mallopt(most_mappings, 0)
+        libc.mallopt(trim_threshold, -1)
 
 
 def usable_cores(root: Path = Path("/")) -> int:

@@ -1,5 +1,8 @@
 """Calling an OpenAI-style server, ours or another's, as the commands other than `serve` do."""
 
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import httpx
@@ -18,12 +21,15 @@ class Remote:
     def __init__(self, url: str, api_key: str | None, model: str | None, api: Api) -> None:
         self.url, self.api = url.rstrip("/").removesuffix("/v1") + "/v1", api
         headers = {b"Authorization": f"Bearer {api_key}".encode()} if api_key else {}
-        self._http = httpx.Client(headers=headers, timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS))
+        self._http = httpx.Client(
+            headers=headers, timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS), limits=httpx.Limits()
+        )
         cards = {card["id"]: card for card in self._json(self._send(f"{self.url}/models")).get("data", [])}
         if model is None and len(cards) != 1:
             raise CommandError(f"{self.url} lists {len(cards)} models. Name one with --model.")
         self.model: str = model or next(iter(cards))
         self.limit: int | None = cards.get(self.model, {}).get("max_model_len")
+        self.window: int | None = cards.get(self.model, {}).get("window")
 
     def complete(self, prompt: str, opening: str = "", **fields: Any) -> Json:
         """A greedy reply. A completion starts with `opening`; a chat model chooses its own words."""
@@ -32,9 +38,23 @@ class Remote:
         reply = self._json(self._send(f"{self.url}/{path}", body))
         if not (reply.get("choices") and reply.get("usage")):
             raise CommandError(f"{self.url}/{path} gave a reply without choices or usage.")
-        if dropped := reply.get("context", {}).get("dropped_tokens"):
-            raise CommandError(f"The server cut {dropped:,} tokens from a prompt. Choose shorter lengths.")
-        return reply
+        return _uncut(reply)
+
+    def stream(self, prompt: str, **fields: Any) -> Iterator[str]:
+        """A greedy chat reply, as it is written."""
+        url, body = f"{self.url}/chat/completions", self._body(prompt) | {"temperature": 0, "stream": True}
+        with _reaching(url), self._http.stream("POST", url, json=body | fields) as response:
+            if not response.is_success:
+                response.read()
+                self._json(response)
+            for line in _lines(response):
+                if (data := line.removeprefix("data:").strip()) == "[DONE]":
+                    return
+                event = _uncut(json.loads(data)) if line.startswith("data:") else {}
+                if "error" in event:
+                    raise CommandError(f"{url} failed in mid-reply: {event['error']}")
+                yield from (choice["delta"].get("content") or "" for choice in event.get("choices", []))
+        raise CommandError(f"{url} ended its reply early.")
 
     def count(self, prompt: str) -> int:
         """A prompt's tokens. A server without vLLM's /tokenize has to read the prompt to tell."""
@@ -49,10 +69,8 @@ class Remote:
         return {"model": self.model, **given}
 
     def _send(self, url: str, body: Json | None = None) -> httpx.Response:
-        try:
+        with _reaching(url):
             return self._http.request("POST" if body else "GET", url, json=body)
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise CommandError(f"No answer from {url} ({error}). Start a server, or check --url.") from None
 
     def _json(self, response: httpx.Response) -> Json:
         try:
@@ -64,6 +82,28 @@ class Remote:
         error = content.get("error") if isinstance(content, dict) else None
         said = str(error.get("message")) if isinstance(error, dict) else response.text
         raise CommandError(f"{response.url} answered {response.status_code}: {' '.join(said.split())[:300]}")
+
+
+@contextmanager
+def _reaching(url: str) -> Iterator[None]:
+    try:
+        yield
+    except (httpx.HTTPError, httpx.InvalidURL, json.JSONDecodeError) as error:
+        raise CommandError(f"No answer from {url} ({error}). Start a server, or check --url.") from None
+
+
+def _lines(response: httpx.Response) -> Iterator[str]:
+    """httpx's own would also split at separators such as U+2028, which JSON may hold."""
+    rest = ""
+    for text in response.iter_text():
+        *lines, rest = (rest + text).split("\n")
+        yield from lines
+
+
+def _uncut(reply: Json) -> Json:
+    if dropped := reply.get("context", {}).get("dropped_tokens"):
+        raise CommandError(f"The server cut {dropped:,} tokens from a prompt. Choose shorter lengths.")
+    return reply
 
 
 def text_of(reply: Json) -> str:

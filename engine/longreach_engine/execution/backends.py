@@ -66,7 +66,7 @@ class HostBackend:
 
 
 def choose_backend(config: EngineConfig, shape: ModelShape) -> Backend:
-    device = _choose_device(config)
+    device = choose_device(config)
     if device == "cuda" or config.kernels == "triton":
         return _triton_backend(config, shape, device)
 
@@ -86,7 +86,7 @@ def choose_backend(config: EngineConfig, shape: ModelShape) -> Backend:
     return HostBackend(dtype, "numba", NumbaKernels(shape, threads, quantized), step_tokens)
 
 
-def _choose_device(config: EngineConfig) -> str:
+def choose_device(config: EngineConfig) -> str:
     if config.device == "cpu":
         return "cpu"
     if config.kernels in ("numba", "reference"):

@@ -17,6 +17,10 @@ _TEXT_PREFIX = re.compile(r"(?:^|(?<=^model\.))language_model\.")
 _UNSERVED = re.compile(r"^(model\.)?(vision_tower|multi_modal_projector)\.|rotary_emb\.inv_freq$")
 
 
+def served_name(stored: str) -> str:
+    return _TEXT_PREFIX.sub("", stored)
+
+
 class Weights(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
@@ -36,7 +40,7 @@ class FileWeights:
         for path in paths:
             try:
                 with safe_open(path, "pt") as file:
-                    self._unread.update({_TEXT_PREFIX.sub("", name): (path, name) for name in file.keys()})  # noqa: SIM118
+                    self._unread.update({served_name(name): (path, name) for name in file.keys()})  # noqa: SIM118
             except (SafetensorError, OSError) as error:
                 raise StartupError(f"Cannot read {path} ({error}). Download or copy it again.") from None
 

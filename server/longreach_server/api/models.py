@@ -18,6 +18,7 @@ def _card(service: Service) -> dict[str, Any]:
         "created": service.started,
         "owned_by": "longreach",
         "max_model_len": service.engine.info.limit,
+        "window": service.engine.info.window,
     }
 
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -13,20 +12,17 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
+from longreach_server.commands.options import URL, Key, Model, Url, failing_plainly
 from longreach_server.evaluation import charts
-from longreach_server.evaluation.haystack import read_text
 from longreach_server.evaluation.runs import Run
 from longreach_server.evaluation.tasks import THINGS
+from longreach_server.files import name_of, read_text
 from longreach_server.remote import Api, CommandError, Json, Remote
 
 app = typer.Typer(no_args_is_help=True, help="Measure what a served model finds in long prompts.")
 
-_URL = "http://127.0.0.1:8000/v1"
 _SHORTEST, _LONGEST = 64, 1 << 24  # tokens
 
-Url = Annotated[str, typer.Option(envvar="LONGREACH_URL", help="Any OpenAI-style server.")]
-Key = Annotated[str | None, typer.Option("--api-key", envvar="LONGREACH_API_KEY", help="If it needs one.")]
-Model = Annotated[str | None, typer.Option(help="The model's name there.", show_default="its only one")]
 Endpoint = Annotated[Api, typer.Option(help="completions begins each answer for the model.")]
 Lengths = Annotated[
     str | None,
@@ -40,7 +36,7 @@ Plot = Annotated[Path | None, typer.Option(help="Also draw to this .png, .svg or
 
 @app.command()
 def needle(
-    url: Url = _URL, api_key: Key = None, model: Model = None, api: Endpoint = "completions",
+    url: Url = URL, api_key: Key = None, model: Model = None, api: Endpoint = "completions",
     lengths: Lengths = None, text: Text = None, passages: Passages = 3, seed: Seed = 0, plot: Plot = None,
     codes: Annotated[int, typer.Option(min=1, max=len(THINGS), help="Codes in each haystack.")] = 8,
 ) -> None:  # fmt: skip
@@ -51,7 +47,7 @@ def needle(
 
 @app.command()
 def ruler(
-    url: Url = _URL, api_key: Key = None, model: Model = None, api: Endpoint = "completions",
+    url: Url = URL, api_key: Key = None, model: Model = None, api: Endpoint = "completions",
     lengths: Lengths = None, text: Text = None, passages: Passages = 3, seed: Seed = 0, plot: Plot = None,
     threshold: Annotated[float, typer.Option(min=0, max=1, help="The score that a length must keep.")] = 0.85,
 ) -> None:  # fmt: skip
@@ -62,7 +58,7 @@ def ruler(
 
 @app.command()
 def perplexity(
-    url: Url = _URL, api_key: Key = None, model: Model = None, lengths: Lengths = None, text: Text = None,
+    url: Url = URL, api_key: Key = None, model: Model = None, lengths: Lengths = None, text: Text = None,
     passages: Passages = 1, seed: Seed = 0, plot: Plot = None,
 ) -> None:  # fmt: skip
     """Measure the loss at each position of a text."""
@@ -76,9 +72,12 @@ def _report(
 ) -> None:  # fmt: skip
     """JSON goes to stdout, and all that is for the eye to stderr."""
     console = Console(stderr=True)
-    try:
+    with failing_plainly():
         _check_plot(plot)
-        text, remote = read_text(path) if path else None, connect()
+        text = read_text(path) if path else None
+        if path and not (text or "").strip():
+            raise CommandError(f"{name_of(path)} is empty.")
+        remote = connect()
         progress = partial(track, description=name, console=console)
         run = Run(remote, text, _lengths(lengths, remote.limit), passages, seed, progress)
         report: Json = {
@@ -98,9 +97,6 @@ def _report(
             )
         if plot:
             charts.draw(report, plot)
-    except (CommandError, OSError) as error:
-        print(f"longreach: {error}", file=sys.stderr)
-        raise typer.Exit(1) from None
 
 
 def _check_plot(plot: Path | None) -> None:

@@ -3,15 +3,15 @@
 import errno
 import os
 import socket
-import sys
 from typing import Annotated, Any, Literal
 
 import typer
 import uvloop
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from longreach_engine import Engine, EngineConfig, EngineError, StartupError
+from longreach_engine import Engine, EngineConfig, StartupError
 from longreach_engine.config import Device, DType, KernelChoice, KVType, RopeChoice
+from longreach_server.commands.options import failing_plainly
 
 
 def _flag(name: str, meaning: str, **settings: Any) -> Any:
@@ -54,6 +54,7 @@ def serve(
     api_key: Annotated[
         list[str] | None, _flag("api-key", "Require this key. Repeat it for more; each has its own cache.")
     ] = None,
+    adapter: Annotated[str | None, _flag("adapter", "The folder of a PEFT adapter to merge.")] = None,
     device: Annotated[Device, _flag("device", "Where the model runs.")] = "auto",
     dtype: Annotated[DType, _flag("dtype", "The type of weights and KV; auto is bfloat16.")] = "auto",
     kernels: Annotated[KernelChoice, _flag("kernels", "auto takes the fastest that can run.")] = "auto",
@@ -95,11 +96,12 @@ def serve(
 ) -> None:
     """Serve a model over an OpenAI-style API."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the engine's
-    try:
+    with failing_plainly():
         if not all(key and key == key.strip() for key in api_key or ()):
             raise StartupError("An --api-key is empty, or starts or ends with a space.")
         config = EngineConfig(
             model=model,
+            adapter=adapter,
             device=device,
             dtype=dtype,
             kernels=kernels,
@@ -123,5 +125,3 @@ def serve(
 
             settings = Settings(model, truncation, tuple(api_key or ()), max_queue, keep_alive)
             uvloop.run(run(settings, engine, listener))
-    except (StartupError, EngineError) as error:
-        sys.exit(f"longreach: {error}")

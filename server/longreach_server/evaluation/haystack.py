@@ -3,7 +3,6 @@
 import random
 import re
 from collections.abc import Callable
-from pathlib import Path
 
 from longreach_server.remote import CommandError, Remote
 
@@ -19,18 +18,6 @@ _CLAUSES = (
     ("near the bridge", "in the yard", "behind the school", "on the hill", "at the market", "by the well"),
     ("before noon", "after the rain", "that winter", "the next morning", "as the bells rang", "once again"),
 )
-
-
-def read_text(path: Path) -> str:
-    try:
-        text = path.read_text("utf-8-sig")
-    except OSError as error:
-        raise CommandError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeError:
-        raise CommandError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    if "\0" in text or not text.strip():
-        raise CommandError(f"{path} is empty, or is not UTF-8 text.")
-    return text
 
 
 def passage(text: str | None, tokens: int, rng: random.Random) -> str:

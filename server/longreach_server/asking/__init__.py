@@ -1,0 +1,1 @@
+"""Answering a question about more text than a model can read at once."""

@@ -1,0 +1,125 @@
+"""Asking each chunk, and combining the answers."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
+
+from longreach_server.asking.chunks import split
+from longreach_server.asking.evidence import Evidence
+from longreach_server.asking.shelf import Excerpt, Shelf, Span
+from longreach_server.remote import CommandError, Json, Remote, text_of
+
+Watch = Callable[
+    [Iterable[str], str, int], Iterable[str]
+]  # passes replies on, given a stage and their number
+
+_ASK_WHOLE = "\n\nAnswer from the text above.\nQuestion: {}"
+_ASK_CHUNK = "\n\nAnswer briefly from the text above, or say that it does not tell.\nQuestion: {}"
+_ASK_NOTES = "\n\nThese are notes on parts of a long text. Answer from those that are relevant.\nQuestion: {}"
+_NO_THINKING: Json = {"chat_template_kwargs": {"enable_thinking": False}}  # it would use up a short reply
+
+
+@dataclass(frozen=True)
+class Source:
+    quote: Excerpt
+    answer: str  # what the chunk around it gave
+    support: float  # for the final answer, from 0 to 1
+
+
+class Inquiry:
+    """Of a window, a chunk takes half, and the question and a reply may each take an eighth."""
+
+    def __init__(
+        self,
+        remote: Remote,
+        shelf: Shelf,
+        question: str,
+        chunk_tokens: int | None,
+        concurrency: int,
+        watch: Watch,
+    ) -> None:
+        window = min(filter(None, (remote.window, remote.limit)), default=0)
+        if not (window or chunk_tokens):
+            raise CommandError("The server does not state its limit. Choose a size with --chunk-tokens.")
+        window = max(window, (chunk_tokens or 0) * 4 // 3)
+        if remote.limit and window > remote.limit:
+            raise CommandError(f"--chunk-tokens may be at most {remote.limit * 3 // 4:,} on this server.")
+        self._remote, self._shelf, self._question, self._watch = remote, shelf, question, watch
+        self._room, self._reply, self._concurrency = window * 3 // 4, window // 8, concurrency
+        if (asked := remote.count(_ASK_NOTES.format(question))) > self._reply:
+            raise CommandError(f"The question takes {asked:,} tokens, but there is room for {self._reply:,}.")
+        self.chunks = [next(split(shelf.text, chunk_tokens or self._room, self._count))]
+        if self.chunks[0][1] < len(shelf.text):
+            self.chunks = list(split(shelf.text, chunk_tokens or window // 2, self._count))
+        self._evidence = Evidence(shelf.text, question)
+        self._found: list[tuple[Span, str]] = []
+
+    def answer(self) -> Iterator[str]:
+        """Yields the final answer as it is written."""
+        whole = len(self.chunks) == 1
+        prompt = self._text(self.chunks[0]) + _ASK_WHOLE.format(self._question) if whole else self._gather()
+        return self._remote.stream(prompt, max_tokens=self._reply, **_NO_THINKING)
+
+    def sources(self, answer: str) -> list[Source]:
+        """One for each chunk, the best support first."""
+        found = self._found or [(self._evidence.best(self.chunks[0], answer), answer)]
+        supports = self._evidence.supports([span for span, _ in found], answer)
+        sources = (Source(self._shelf.excerpts(span)[0], said, supports[span]) for span, said in found)
+        return sorted(sources, key=lambda source: -source.support)
+
+    def _gather(self) -> str:
+        """Returns the prompt for the final answer."""
+        prompts = [self._text(chunk) + _ASK_CHUNK.format(self._question) for chunk in self.chunks]
+        answers = self._ask_all(prompts, "Reading")
+        self._found = [
+            (self._evidence.best(*pair), pair[1]) for pair in zip(self.chunks, answers, strict=True)
+        ]
+        notes = self._found
+        while len(groups := self._grouped(notes)) > 1:
+            answers = self._ask_all(list(map(self._combining, groups)), "Combining")
+            supports = (
+                self._evidence.supports([span for span, _ in group], answer)
+                for group, answer in zip(groups, answers, strict=True)
+            )
+            notes = [
+                (max(own, key=own.__getitem__), answer) for own, answer in zip(supports, answers, strict=True)
+            ]
+        return self._combining(groups[0])
+
+    def _grouped(self, notes: list[tuple[Span, str]]) -> list[list[tuple[Span, str]]]:
+        """Runs of notes that each fit a prompt."""
+        groups: list[list[tuple[Span, str]]] = []
+        room, bare = 0, self._remote.count(".") - 2  # the template's own tokens, less one for a separator
+        for note in notes:
+            size = self._remote.count(self._note(*note)) - bare
+            if size > room:
+                groups.append([])
+                room = self._room
+            groups[-1].append(note)
+            room -= size
+        if len(groups) == len(notes) > 1:
+            raise CommandError(
+                "The model's window is too small to hold two answers, so none can be combined."
+            )
+        return groups
+
+    def _ask_all(self, prompts: list[str], stage: str) -> list[str]:
+        def ask(prompt: str) -> str:
+            reply = self._remote.complete(prompt, max_tokens=min(self._reply // 8, 1024), **_NO_THINKING)
+            return text_of(reply).strip()
+
+        with ThreadPool(min(self._concurrency, len(prompts))) as pool:  # its threads do not delay Ctrl-C
+            return list(self._watch(pool.imap(ask, prompts), stage, len(prompts)))
+
+    def _combining(self, notes: list[tuple[Span, str]]) -> str:
+        return "\n\n".join(self._note(*note) for note in notes) + _ASK_NOTES.format(self._question)
+
+    def _note(self, span: Span, answer: str) -> str:
+        quote = self._shelf.excerpts(span)[0]
+        return f"From {quote.place}: {' '.join(quote.text.split())}\nNote: {answer}"
+
+    def _text(self, span: Span) -> str:
+        return "\n\n".join(f"File: {each.file}\n\n{each.text}" for each in self._shelf.excerpts(span))
+
+    def _count(self, span: Span) -> int:
+        return self._remote.count(self._text(span) or ".")
