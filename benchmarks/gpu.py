@@ -27,8 +27,10 @@ from longreach_engine import EngineConfig, Output, Sampling
 from longreach_engine.config import pages_for
 from longreach_engine.core import build_core
 from longreach_engine.execution.runner import build_batch
+from longreach_engine.loading import build_model
 from longreach_engine.messages import Request
 from longreach_engine.plan import Chunk, Draw
+from longreach_engine.ranks import ALONE
 
 TOY = "--toy" in sys.argv
 DEVICE, DTYPE = ("cpu", "float16") if TOY else ("cuda", "bfloat16")
@@ -62,7 +64,10 @@ class Bench:
         with tempfile.TemporaryDirectory() as folder:
             config.save_pretrained(folder)
             chosen = EngineConfig(folder, device=DEVICE, dtype=DTYPE, kernels="triton", **settings)
-            self.core, self._ids = build_core(chosen, Path(folder), lambda: weights), count()
+            self.core, self._ids = (
+                build_core(chosen, build_model(chosen, ALONE, Path(folder), lambda: weights)),
+                count(),
+            )
 
     def run(
         self, prompts: list[list[int]], tokens: int, **sampling: int
@@ -87,7 +92,7 @@ class Bench:
         )
         step = runner.memory.bind(build_batch([chunk], runner.angles))
         shape = runner.memory.shape
-        kv = runner.memory.kv
+        kv = runner.memory.pages.kv
         qkv = kv[0].new_zeros(1, (shape.heads + 2 * shape.kv_heads) * shape.head_size).normal_()
         elapsed = seconds(lambda: [step.attend(layer, qkv) for layer in range(shape.layers)], repeats=10)
         return shape.kv_per_token * depth * qkv.itemsize / elapsed

@@ -2,16 +2,14 @@
 
 import asyncio
 import contextlib
-import os
 import socket
 import subprocess
-import sys
 from array import array
 from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from itertools import count
 from typing import Any, Self
 
-from longreach_engine import channel
+from longreach_engine import channel, launching
 from longreach_engine.config import FLUSH_SECONDS, EngineConfig
 from longreach_engine.errors import (
     ContextOverflowError,
@@ -32,8 +30,7 @@ from longreach_engine.messages import (
     StepReport,
 )
 
-# By default glibc returns a step's activations to the system, and the next step faults them in again.
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(96 << 20)}
+_FAREWELL_SECONDS = 2  # for a stopping engine to tell its other ranks
 
 
 class Engine:
@@ -49,23 +46,16 @@ class Engine:
         self.load = Load()
         self.observers: list[Callable[[StepReport], None]] = []  # each is called after every step
         self.stopped = asyncio.Event()
-        self._ids, self._grace = count(), FLUSH_SECONDS if config.cache_dir else 0
+        self._ids = count()
+        self._grace = FLUSH_SECONDS * bool(config.cache_dir) + _FAREWELL_SECONDS * (config.ranks > 1)
         self._replies: dict[int, asyncio.Queue[Output | Progress | Admission | None]] = {}
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-X",
-                    "faulthandler",
-                    "-m",
-                    "longreach_engine.worker",
-                    str(theirs.fileno()),
-                ],
+                launching.command("worker", str(theirs.fileno())),
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env=_KEEP_FREED_MEMORY | dict(os.environ),
+                env=launching.environment(),
             )
         self._socket.sendall(channel.encode(config))
 

@@ -7,8 +7,9 @@ from typing import Literal, get_args
 
 from longreach_engine.errors import StartupError
 
-PAGE_SIZE = 64  # tokens
+PAGE_SIZE = 64  # tokens, on one rank
 DEFAULT_CACHE_SIZE = 16 << 30
+MAX_RANKS = 64
 FLUSH_SECONDS = 10  # how long a stopping engine may go on saving pages
 EVERYTHING = 2**31 - 1  # the reach of a layer that does not slide
 
@@ -19,8 +20,8 @@ KVType = Literal["auto", "int8"]
 RopeChoice = Literal["dynamic-ntk", "dynamic-yarn", "grouped", "ntk", "yarn", "linear", "none"]
 
 
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
+def pages_for(tokens: int, page_size: int = PAGE_SIZE) -> int:
+    return -(-tokens // page_size)
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class EngineConfig:
     max_step_tokens: int | None = None  # bounds the memory of activations
     max_running: int = 256  # sequences that hold pages at once
     adapter: str | None = None  # the folder of a PEFT adapter
+    context_parallel: int = 1  # ranks that share each sequence's KV
+    tensor_parallel: int = 1  # ranks that share each layer
 
     def __post_init__(self) -> None:
         choices = {
@@ -68,6 +71,8 @@ class EngineConfig:
             "step_time": 0.001,
             "max_step_tokens": 1,
             "max_running": 1,
+            "context_parallel": 1,
+            "tensor_parallel": 1,
         }
         for name, floor in floors.items():
             value = getattr(self, name)
@@ -79,6 +84,17 @@ class EngineConfig:
             raise StartupError(
                 f"--rope {self.rope} scales no frequency, so --rope-factor has no use; drop one of them."
             )
+        if self.ranks > MAX_RANKS:
+            raise StartupError(f"The flags ask for {self.ranks} ranks; the limit is {MAX_RANKS}.")
+
+    @property
+    def ranks(self) -> int:
+        return self.context_parallel * self.tensor_parallel
+
+    @property
+    def page_size(self) -> int:
+        """Tokens in a page, as the scheduler and the cache count them."""
+        return PAGE_SIZE * self.context_parallel
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Taking the client's messages in, between steps."""
+"""The engine's loop: steps, and the client's messages between them."""
 
 import contextlib
 import logging
@@ -28,7 +28,13 @@ class Desk:
         self._grammars = Grammars(core.info)
         self._compiler, self._compiling = ThreadPoolExecutor(2), dict[int, Future[Matcher]]()
 
-    def take_messages(self) -> None:
+    def run(self) -> None:
+        """For ever. The first step is empty, and reports what the cache starts with."""
+        while True:
+            self._send(self._core.step())
+            self._take_messages()
+
+    def _take_messages(self) -> None:
         """Take all that have come, waiting for one if there is no other work."""
         if self._core.scheduler.idle:
             self._apply(self._await_message())

@@ -180,6 +180,8 @@ class EngineInfo:
     kv_dtype: str = "auto"
     page_bytes: int = 0
     levels: tuple[str, ...] = ("memory",)  # of the cache
+    page_size: int = PAGE_SIZE  # tokens
+    ranks: int = 1
 
     @property
     def window(self) -> int:
@@ -187,4 +189,4 @@ class EngineInfo:
 
     @property
     def kv_tokens(self) -> int:
-        return self.pages * PAGE_SIZE
+        return self.pages * self.page_size

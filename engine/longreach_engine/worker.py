@@ -6,7 +6,7 @@ import signal
 import socket
 import sys
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from queue import SimpleQueue
 
 from longreach_engine import channel
@@ -30,8 +30,14 @@ def serve(peer: socket.socket) -> None:
     def send(message: object) -> None:
         peer.sendall(channel.encode(message))
 
+    def report(words: str) -> None:
+        if ready.is_set():
+            print(f"longreach: {words}", file=sys.stderr)
+        else:
+            send(StartupError(words))
+
     inbox: SimpleQueue[object] = SimpleQueue()
-    last_things = ExitStack()
+    last_things, ready = ExitStack(), threading.Event()
     threading.Thread(target=_listen, args=(peer, inbox, last_things), daemon=True).start()
     config = inbox.get()
     assert isinstance(config, EngineConfig)
@@ -39,27 +45,31 @@ def serve(peer: socket.socket) -> None:
     # Imported late, so that the seconds it takes can be cut short like the rest.
     from longreach_engine.core import load_core
     from longreach_engine.desk import Desk
+    from longreach_engine.ranks import ALONE
 
     try:
-        core = load_core(config)
+        with ExitStack() as stack:
+            world = ALONE
+            if config.ranks > 1:
+                from longreach_engine.parallel.launch import joined
+
+                world, pulse = stack.enter_context(joined(config, report))
+                last_things.callback(pulse.end)
+            core = load_core(config, world)
+            last_things.callback(core.cache.lower.flush, FLUSH_SECONDS)
+            gc.freeze()  # a collection that walked torch's modules would stall a step
+            ready.set()
+            send(core.info)
+            with suppress(ConnectionError):
+                Desk(core, inbox, send).run()
+            threading.Event().wait()  # the client has gone, and `_listen` ends the process
     except StartupError as error:
         send(error)
-        return
-    last_things.callback(core.cache.lower.flush, FLUSH_SECONDS)
-    gc.freeze()  # a collection that walked torch's modules would stall a step
-    send(core.info)
-    send(core.step())  # an empty one, which reports what the cache starts with
-    desk = Desk(core, inbox, send)
-    while True:
-        desk.take_messages()
-        send(core.step())
 
 
 if __name__ == "__main__":
     # A signal to the whole process group is the client's to act on: it may want to drain first.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    try:
+    with suppress(ConnectionError):
         serve(socket.socket(fileno=int(sys.argv[1])))
-    except ConnectionError:
-        threading.Event().wait()  # the client has gone, and `_listen` ends the process

@@ -58,5 +58,5 @@ def _ready_line(model: str, engine: Engine, listener: socket.socket) -> str:
         f"Serving {model} at http://{f'[{host}]' if ':' in host else host}:{port}/v1 "
         f"(window {info.window}, limit {info.limit}, rule {info.tiers.rule}{factor}, "
         f"KV for {info.kv_tokens} tokens; "
-        f"{info.dtype} on {info.device}, {info.kernels} kernels)"
+        f"{info.dtype} on {info.device}, {info.kernels} kernels{f', {info.ranks} ranks' * (info.ranks > 1)})"
     )

@@ -10,7 +10,6 @@ from typing import Any, Literal, TypeVar, get_args
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
 
 from longreach_engine import Admission, Engine
-from longreach_engine.config import PAGE_SIZE
 from longreach_engine.messages import MissCause, StepReport
 
 Refusal = Literal["invalid", "context_length", "unknown_model", "unauthorized", "too_large", "queue_full"]
@@ -100,7 +99,7 @@ class Metrics:
         )
         setup = {
             "model_name": self._model,
-            "block_size": PAGE_SIZE,
+            "block_size": info.page_size,
             "num_gpu_blocks": info.pages,  # vLLM's name, on any device
             "cache_dtype": info.kv_dtype,
             "enable_prefix_caching": True,

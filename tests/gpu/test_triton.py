@@ -68,6 +68,11 @@ def test_int8_kv_matches_and_hides_an_earlier_owners_nan():
     subject(torch.float16, quantized_kv=True).check_attention(80, 2, [(70, 3), (1, 1)], stale=np.nan)
 
 
+@pytest.mark.parametrize("options", [{}, {"reach": 100}, {"rule": "grouped"}])
+def test_attention_over_stripes_merges_to_the_whole(options):
+    subject(torch.float16, not options).check_attention(32, 1, [(300, 2), (1, 1)], stripes=3, **options)
+
+
 def test_decodes_that_share_a_prefix_match_each_alone():
     torch.testing.assert_close(*subject(torch.float32).check_sharing(3, QUESTIONS))
 

@@ -96,3 +96,9 @@ def test_int8_kv_matches_and_hides_an_earlier_owners_nan(head_size):
 @pytest.mark.parametrize("pasts", [QUESTIONS, [(0, 40, 40 * 64 + 1 + 2 * at) for at in range(40)]])
 def test_decodes_that_share_a_prefix_equal_each_alone_to_the_bit(pasts, options):
     assert torch.equal(*NUMBA.check_sharing(7, pasts, **options))
+
+
+@pytest.mark.parametrize("options", [{}, {"reach": 100}, {"rule": "grouped"}])
+@pytest.mark.parametrize("stripes", [2, 3])
+def test_attention_over_stripes_merges_to_the_whole(stripes, options):
+    NUMBA.check_attention(64, 3, [(2100, 10), (300, 130), (1, 1)], stripes=stripes, **options)

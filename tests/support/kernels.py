@@ -2,7 +2,8 @@
 
 from array import array
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import islice
 
 import numpy as np
@@ -11,8 +12,8 @@ import torch
 from longreach_engine import Sampling
 from longreach_engine.config import EVERYTHING, LayerKind, ModelShape, pages_for
 from longreach_engine.execution.runner import build_batch
-from longreach_engine.kernels.interface import Dense, Norm
-from longreach_engine.kernels.reference import ReferenceKernels
+from longreach_engine.kernels.interface import Dense, Norm, Stripe
+from longreach_engine.kernels.reference import ReferenceKernels, merge
 from longreach_engine.plan import Chunk, Draw
 from longreach_engine.positions.angles import Angles
 from longreach_engine.positions.checkpoint import read_rotary
@@ -45,6 +46,18 @@ def climbing(qkv):
     heads[:, :2, 31] = 8 * np.log(2)
     heads[:, 2:4, 31] = (torch.arange(len(qkv)) // 50 * 64 - 128)[:, None]
     return qkv
+
+
+def by_stripes(memory, spans, queries, count):
+    """The first stripe is read in place, and the others from a packed copy of the pages."""
+    pages = spans.tables[::-1].copy()
+    packed = replace(spans, tables=np.arange(len(pages), dtype=np.int32)[::-1].copy())
+    results = [memory.stripe_attention(spans, Stripe(0, count))(0, queries, None)]
+    for first in range(1, count):
+        results.append(
+            memory.stripe_attention(packed, Stripe(first, count))(0, queries, memory.pack(0, pages))
+        )
+    return reduce(merge, results).out.flatten(1)
 
 
 @dataclass(frozen=True)
@@ -91,6 +104,7 @@ class Subject:
         library=None,
         reach=EVERYTHING,
         rule="dynamic-ntk",
+        stripes=1,
     ):
         """Run sequences in different tiers, each step taking the given number of tokens from each."""
         lengths = np.sum(steps, axis=0)
@@ -126,11 +140,15 @@ class Subject:
                 if size
             ]
             starts += counts
-            ours, exact = (memory.bind(build_batch(plan, angles)) for memory in memories)
+            batch = build_batch(plan, angles)
+            ours, exact = (memory.bind(batch) for memory in memories)
             qkv = edit(torch.randn(sum(counts), width))
             queries, expected = ours.store(0, self.rows(qkv)), exact.attend(0, exact.store(0, qkv))
             self.assert_close(ours.attend(0, queries), expected, slack)
             self.assert_close(ours.attend_wanted(0, ours.wanted(queries)), exact.wanted(expected), slack)
+            if stripes > 1:
+                alone = torch.as_tensor(queries)[:, : expected.shape[1]].contiguous()
+                self.assert_close(by_stripes(memories[0], batch.spans, alone, stripes), expected, slack)
 
     def check_sharing(self, group, pasts, **options):
         """One decode for each (document, shared pages, length), against each decode by itself."""

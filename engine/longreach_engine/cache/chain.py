@@ -4,7 +4,7 @@ from array import array
 from dataclasses import dataclass, field
 from functools import partial
 
-from longreach_engine.config import PAGE_SIZE
+from longreach_engine.config import PAGE_SIZE, pages_for
 
 
 @dataclass
@@ -13,6 +13,7 @@ class Chain:
 
     scope: bytes  # everything besides tokens that the KV depends on, or that must keep it apart
     tokens: "array[int]"
+    page_size: int = PAGE_SIZE
     pages: "array[int]" = field(default_factory=partial(array, "i"))
     keys: list[bytes] = field(default_factory=list)  # of the full pages, in memory
     names: list[str] = field(default_factory=list)  # and in the lower levels
@@ -22,9 +23,12 @@ class Chain:
     @property
     def reusable(self) -> int:
         """How many whole pages a hit may cover: the last token must be computed, for its logits."""
-        return (len(self.tokens) - 1) // PAGE_SIZE
+        return (len(self.tokens) - 1) // self.page_size
+
+    def pages_needed(self, ahead: int = 0) -> int:
+        return pages_for(len(self.tokens) + ahead, self.page_size)
 
     def page_bytes(self, index: int, written: int | None = None) -> bytes:
         """The tokens of a page, as far as they lie among the first `written`."""
-        stop = (index + 1) * PAGE_SIZE
-        return self.tokens[index * PAGE_SIZE : stop if written is None else min(stop, written)].tobytes()
+        stop = (index + 1) * self.page_size
+        return self.tokens[index * self.page_size : stop if written is None else min(stop, written)].tobytes()

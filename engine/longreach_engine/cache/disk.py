@@ -21,11 +21,15 @@ import xxhash
 
 VERSION = 1
 _MAGIC = b"longreach-kv".ljust(28, b"\0") + VERSION.to_bytes(4, "little")
-OVERHEAD = len(_MAGIC) + 32 + 256 + 16  # with the name, the tokens and the checksum
 _RETRY_SECONDS = 5  # after a write has failed
 _ENTRY = re.compile(r"[0-9a-f]{64}")
 
 _log = logging.getLogger(__name__)
+
+
+def entry_size(page_bytes: int, page_size: int) -> int:
+    """With the name, the tokens and the checksum."""
+    return len(_MAGIC) + 32 + 4 * page_size + page_bytes + 16
 
 
 def _private(path: str, flags: int) -> int:
@@ -41,8 +45,8 @@ def _checksum(head: bytes, data: memoryview) -> bytes:
 class DiskLevel:
     name = "disk"
 
-    def __init__(self, folder: Path, limit: int, page_size: int) -> None:
-        self._folder, self._limit, self._entry_size = folder / f"v{VERSION}", limit, OVERHEAD + page_size
+    def __init__(self, folder: Path, limit: int, entry_size: int) -> None:
+        self._folder, self._limit, self._entry_size = folder / f"v{VERSION}", limit, entry_size
         self.size, self._room, self._retry_at = 0, limit, 0.0  # `_room` is the limit until then
         self._entries: OrderedDict[str, int] = OrderedDict()  # their sizes, least recently used first
         self._guard = threading.Lock()  # for changes to those

@@ -20,7 +20,7 @@ from longreach_engine.cache.allocator import Allocator
 from longreach_engine.cache.branches import Branches, Parent
 from longreach_engine.cache.chain import Chain
 from longreach_engine.cache.levels import LowerLevels
-from longreach_engine.config import PAGE_SIZE, pages_for
+from longreach_engine.config import PAGE_SIZE
 
 _REMEMBERED_POOLS = 8  # evicted keys are remembered for this many times the pool's pages
 
@@ -41,10 +41,15 @@ def _content(chain: Chain, index: int, pages: Sequence[int]) -> _Content:
 
 class PrefixCache:
     def __init__(
-        self, pages: int, identity: str, lower: LowerLevels, digest: Callable[[bytes], bytes] | None = None
+        self,
+        pages: int,
+        identity: str,
+        lower: LowerLevels,
+        digest: Callable[[bytes], bytes] | None = None,
+        page_size: int = PAGE_SIZE,
     ) -> None:
         """`identity` names the weights, position rule and KV type that fill these pages."""
-        self.allocator, self.lower = Allocator(pages), lower
+        self.allocator, self.lower, self.page_size = Allocator(pages), lower, page_size
         self._identity = identity
         self._digest = digest or partial(xxhash.xxh3_128_digest, seed=secrets.randbits(64))
         self._by_key: dict[bytes, int] = {}
@@ -54,11 +59,11 @@ class PrefixCache:
 
     def chain(self, tokens: "array[int]", tier: int, namespace: tuple[str, ...]) -> Chain:
         scope = json.dumps({"model": self._identity, "tier": tier, "namespace": namespace})
-        return Chain(scope.encode(), tokens)
+        return Chain(scope.encode(), tokens, self.page_size)
 
     def keys(self, chain: Chain, most: int | None = None) -> list[bytes]:
         """The keys of all full pages, or at least of the first `most`. Each is hashed once."""
-        for index in range(len(chain.keys), most or len(chain.tokens) // PAGE_SIZE):
+        for index in range(len(chain.keys), most or len(chain.tokens) // self.page_size):
             parent = b"page:" + chain.keys[-1] if index else b"scope:" + chain.scope
             chain.keys.append(self._digest(parent + chain.page_bytes(index)))
         return chain.keys
@@ -83,7 +88,7 @@ class PrefixCache:
     def attach(self, chain: Chain, hits: list[int]) -> bool:
         """Give a chain with no pages its hits and new pages for the rest, or nothing if they do not fit."""
         already_held = sum(map(self.allocator.is_held, hits))
-        if pages_for(len(chain.tokens)) - already_held > self.allocator.available:
+        if chain.pages_needed() - already_held > self.allocator.available:
             return False
         for page in hits:
             self.allocator.share(page)
@@ -102,7 +107,7 @@ class PrefixCache:
 
     def grow(self, chain: Chain, ahead: int = 0) -> bool:
         """Give every token a slot, and `ahead` tokens more, if there is room."""
-        missing = pages_for(len(chain.tokens) + ahead) - len(chain.pages)
+        missing = chain.pages_needed(ahead) - len(chain.pages)
         if missing > self.allocator.available:
             return False
         for _ in range(missing):
@@ -114,7 +119,7 @@ class PrefixCache:
 
     def publish(self, chain: Chain, written: int) -> None:
         """Let others find the pages that the first `written` tokens fill."""
-        for index in range(chain.published, written // PAGE_SIZE):
+        for index in range(chain.published, written // self.page_size):
             self.keys(chain)
             content, own = _content(chain, index, chain.pages), chain.pages[index]
             page = self._by_key.setdefault(chain.keys[index], own)
@@ -131,11 +136,11 @@ class PrefixCache:
 
     def keep(self, chain: Chain, seconds: float) -> int:
         """Hold the published pages for a time, as far as the budget allows. Returns their tokens."""
-        return PAGE_SIZE * self.allocator.idle.keep(chain.pages[: chain.published], seconds)
+        return self.page_size * self.allocator.idle.keep(chain.pages[: chain.published], seconds)
 
     def detach(self, chain: Chain, written: int = 0) -> None:
         """Release the pages, last first, so that a tail is evicted before its head."""
-        index, rest = divmod(written, PAGE_SIZE)
+        index, rest = divmod(written, self.page_size)
         if rest and index == chain.published:
             tail = _Content(None, _parent(chain, index, chain.pages), chain.page_bytes(index, written))
             if self._branches.closest(tail.parent, tail.tokens)[0] < rest:

@@ -65,15 +65,16 @@ class HostBackend:
         return runner
 
 
-def choose_backend(config: EngineConfig, shape: ModelShape) -> Backend:
+def choose_backend(config: EngineConfig, shape: ModelShape, threads: int) -> Backend:
     device = choose_device(config)
     if device == "cuda" or config.kernels == "triton":
+        torch.set_num_threads(threads)
         return _triton_backend(config, shape, device)
 
     from longreach_engine.kernels.cpu.backend import NumbaKernels, misfit  # a GPU has no use for Numba
 
     dtype = "bfloat16" if config.dtype == "auto" else config.dtype
-    threads, step_tokens = config.threads or host.usable_cores(), config.max_step_tokens or 2048
+    step_tokens = config.max_step_tokens or max(2048, 2 * config.page_size)
     quantized = config.kv_dtype == "int8"
     obstacle = misfit(shape) if dtype == "bfloat16" else f"they compute in bfloat16, not {dtype}"
     if config.kernels == "numba" and obstacle:
@@ -115,6 +116,5 @@ def _triton_backend(config: EngineConfig, shape: ModelShape, device: str) -> Bac
 
     from longreach_engine.execution.device_backend import DeviceBackend  # imports triton
 
-    torch.set_num_threads(config.threads or host.usable_cores())
     automatic = "float32" if interpreted else "bfloat16"
     return DeviceBackend(config, shape, device, automatic if config.dtype == "auto" else config.dtype)

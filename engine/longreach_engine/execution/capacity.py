@@ -33,7 +33,7 @@ def size_capacity(
 ) -> Capacity:
     """`limit` is the one wanted. If it is only a default, it shrinks to what memory holds."""
     weights, page = shape.weights * number_size, shape.page_bytes(number_size, config.kv_dtype == "int8")
-    room = memory.free - weights - memory.working
+    room, tokens = memory.free - weights - memory.working, config.page_size
     if room < page:
         least = weights + memory.working + page
         raise StartupError(
@@ -44,15 +44,15 @@ def size_capacity(
         raise StartupError(
             f"--kv-memory is {_size(config.kv_memory)}, but the weights leave only {_size(room)}. Lower it."
         )
-    needed = pages_for(config.max_context or 1) * page
-    allowed = config.kv_memory or min(room, max(int(room * memory.share), pages_for(limit) * page))
+    needed = pages_for(config.max_context or 1, tokens) * page
+    allowed = config.kv_memory or min(room, max(int(room * memory.share), pages_for(limit, tokens) * page))
     if allowed < needed:
         remedy = "Raise --kv-memory" if config.kv_memory else "Free some memory"
         if allowed >= page:
-            remedy += f", or lower --max-context to {allowed // page * PAGE_SIZE}"
+            remedy += f", or lower --max-context to {allowed // page * tokens}"
         raise StartupError(
-            f"{config.max_context or PAGE_SIZE} tokens need {_size(needed)} of KV memory, "
+            f"{config.max_context or tokens} tokens need {_size(needed)} of KV memory, "
             f"but there is {_size(allowed)}. {remedy}."
         )
     pages = min(allowed // page, 2**31 // PAGE_SIZE - 2)  # slots are numbered in 32 bits
-    return Capacity(pages, min(limit, pages * PAGE_SIZE))
+    return Capacity(pages, min(limit, pages * tokens))

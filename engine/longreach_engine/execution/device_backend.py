@@ -15,6 +15,7 @@ from longreach_engine.execution.graphs import DecodeGraphs
 from longreach_engine.kernels.gpu.backend import TritonKernels
 from longreach_engine.kernels.gpu.contest import fastest_library
 from longreach_engine.kernels.gpu.library import Library, operations
+from longreach_engine.kernels.gpu.memory import DeviceMemory
 from longreach_engine.messages import MAX_LOGPROBS, Sampling
 from longreach_engine.model.decoder import Decoder
 from longreach_engine.plan import MAX_SCORED_ROWS, Chunk, Draw, Plan, Scoring, Shaping
@@ -28,8 +29,9 @@ class DeviceBackend:
 
     def __init__(self, config: EngineConfig, shape: ModelShape, device: str, dtype: str) -> None:
         self.device, self.dtype = device, dtype
-        self.step_tokens, self.granule = config.max_step_tokens or 4096, 1
+        self.step_tokens, self.granule = config.max_step_tokens or max(4096, 2 * config.page_size), 1
         self._shape, self._running, self._on_gpu = shape, config.max_running, device == "cuda"
+        self._alone, self._striped = config.ranks == 1, config.context_parallel > 1
         rows = self.step_tokens + self._running
         self.kernels = TritonKernels(
             shape, getattr(torch, dtype), torch.device(device), rows, config.kv_dtype == "int8"
@@ -72,9 +74,7 @@ class DeviceBackend:
 
         pages = pages_for(self.step_tokens)
         memory = self.kernels.kv_memory(pages, angles.grouping)
-        runner = DeviceRunner(
-            decoder, memory, angles, DecodeGraphs(decoder, memory, angles, self._running, pages, 0)
-        )
+        runner = self._runner(decoder, memory, angles, pages, 0)
         largest = plan(self.step_tokens, *[1] * (self._running - 1))
         runner.run(largest)
         rows = min(MAX_SCORED_ROWS, self.step_tokens)
@@ -88,14 +88,22 @@ class DeviceBackend:
         memory = self.kernels.kv_memory(capacity.pages + 1, angles.grouping)
         offered = (
             operations(memory.device)
-            if self._on_gpu and memory.sees_plain_past and memory.pages.scales is None
+            if self._on_gpu and memory.sees_plain_past and memory.pages.scales is None and not self._striped
             else {}
         )
         candidates = [Library(name, operation) for name, operation in offered.items()]
         memory.library = fastest_library(memory, candidates, min(self.step_tokens, 2048), capacity.limit)
         if memory.library:
             self.name, self.granule = f"triton and {memory.library.name}", memory.library.query_sizes[-1]
-        graphs = DecodeGraphs(
-            decoder, memory, angles, self._running, pages_for(capacity.limit), capacity.pages
+        return self._runner(decoder, memory, angles, pages_for(capacity.limit), capacity.pages)
+
+    def _runner(
+        self, decoder: Decoder[Tensor], memory: DeviceMemory, angles: Angles, most_pages: int, spare_page: int
+    ) -> DeviceRunner:
+        """A graph cannot hold the host's part in a step on several ranks."""
+        graphs = (
+            DecodeGraphs(decoder, memory, angles, self._running, most_pages, spare_page)
+            if self._alone
+            else None
         )
         return DeviceRunner(decoder, memory, angles, graphs)

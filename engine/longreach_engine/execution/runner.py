@@ -32,7 +32,8 @@ def build_batch(plan: Plan, angles: Angles) -> Batch:
 
 class Runner(Protocol):
     @property
-    def memory(self) -> KVMemory[Any]: ...
+    def memory(self) -> Any:
+        """A `KVMemory`, or what stands for those of all ranks."""
 
     def run(self, plan: Plan) -> Samples: ...
 

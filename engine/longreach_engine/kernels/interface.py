@@ -6,12 +6,13 @@ operation that uses it.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, Protocol, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
+import numpy as np
 import torch
 
 from longreach_engine.config import Experts
-from longreach_engine.kernels.batch import Batch
+from longreach_engine.kernels.batch import Batch, Spans
 from longreach_engine.plan import PageMemory
 from longreach_engine.positions.grouped import Grouping
 
@@ -58,6 +59,23 @@ class Vocabulary(Generic[Rows]):
     logits: Callable[[Rows], torch.Tensor]  # the final norm and the head, in float32
 
 
+class Attended(NamedTuple):
+    out: torch.Tensor  # [..., head size]
+    lse: torch.Tensor  # [..., 1] the log-sum-exp of the scores; -inf, or as good as, where no key was visible
+
+
+class Stripe(NamedTuple):
+    """The entries of a page table at `first`, `first + step` and so on."""
+
+    first: int = 0
+    step: int = 1
+
+
+WHOLE = Stripe()
+# (layer, queries alone, packed pages or None for the memory's own) -> float32 results by row and head
+StripeAttention = Callable[[int, torch.Tensor, list[torch.Tensor] | None], Attended]
+
+
 class Step(Protocol[Rows]):
     """A batch, bound to the KV memory."""
 
@@ -84,6 +102,12 @@ class KVMemory(Protocol[Rows]):
     def pages(self) -> PageMemory: ...
 
     def bind(self, batch: Batch) -> Step[Rows]: ...
+
+    def stripe_attention(self, spans: Spans, stripe: Stripe) -> StripeAttention:
+        """Attention over part of each sequence, to be merged with that over the rest."""
+
+    def pack(self, layer: int, pages: np.ndarray) -> list[torch.Tensor]:
+        """A copy of some pages of a layer, which are then numbered from 0."""
 
     def prepare(self) -> bool:
         """Use an idle moment to make later steps quicker. Returns whether there is more to do."""

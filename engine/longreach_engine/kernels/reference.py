@@ -1,9 +1,8 @@
 """The kernel interface in plain torch: the oracle for the other backends, and the float32 path."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +12,17 @@ from torch.nn import functional
 from longreach_engine.config import PAGE_SIZE, ModelShape
 from longreach_engine.kernels.batch import Batch, Spans
 from longreach_engine.kernels.experts import host_mixture
-from longreach_engine.kernels.interface import LEAST_PEAK, Activation, Dense, Norm, Vocabulary
+from longreach_engine.kernels.interface import (
+    LEAST_PEAK,
+    WHOLE,
+    Activation,
+    Attended,
+    Dense,
+    Norm,
+    Stripe,
+    StripeAttention,
+    Vocabulary,
+)
 from longreach_engine.kernels.slots import Slots
 from longreach_engine.positions.grouped import Grouping
 
@@ -22,11 +31,6 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": partial(functional.gelu, approximate="tanh"),
 }
-
-
-class Attended(NamedTuple):
-    out: Tensor  # [..., head size]
-    lse: Tensor  # [..., 1] the log-sum-exp of the scores; -inf where no key was visible
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Attended:
@@ -51,61 +55,30 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 class _Step:
-    def __init__(self, batch: Batch, pages: Slots, shape: ModelShape, grouping: Grouping | None) -> None:
-        self._kv, self._scales = pages.kv, pages.scales
-        self._shape, self._wanted_rows = shape, torch.from_numpy(batch.wanted_rows)
+    def __init__(self, batch: Batch, memory: "_KVMemory") -> None:
+        self._memory, self._wanted_rows = memory, torch.from_numpy(batch.wanted_rows)
         self._slots = torch.from_numpy(batch.slots).long()
         self._angles = torch.from_numpy(np.stack([batch.cos, batch.sin], 1))[..., None, :]
-        self._grouping = grouping
         self.tokens = torch.from_numpy(batch.tokens)
         self.attend = partial(self._attend, batch.spans)
         self.attend_wanted = partial(self._attend, batch.wanted_spans())
 
     def store(self, layer: int, qkv: Tensor) -> Tensor:
-        shape, angles = self._shape, self._angles[self._shape.kind(layer).rotary]
-        heads = qkv.unflatten(1, (-1, shape.head_size))
+        shape, pages = self._memory.shape, self._memory.pages
+        heads, angles = qkv.unflatten(1, (-1, shape.head_size)), self._angles[shape.kind(layer).rotary]
         queries, keys, values = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
         both = torch.stack([rotate(keys, *angles), values])
-        if self._scales is not None:
+        if pages.scales is not None:
             scales = both.float().abs().amax(-1, keepdim=True).clamp_min(LEAST_PEAK) / 127
-            self._scales[layer, :, self._slots], both = scales, (both / scales).round().to(torch.int8)
-        self._kv[layer, :, self._slots] = both
+            pages.scales[layer, :, self._slots], both = scales, (both / scales).round().to(torch.int8)
+        pages.kv[layer, :, self._slots] = both
         return rotate(queries, *angles).flatten(1)
 
     def wanted(self, rows: Tensor) -> Tensor:
         return rows[self._wanted_rows]
 
     def _attend(self, spans: Spans, layer: int, queries: Tensor) -> Tensor:
-        out, row = torch.empty_like(queries), 0
-        for start, count, offset in zip(spans.starts, spans.counts, spans.offsets, strict=True):
-            table = torch.from_numpy(spans.tables[offset:]).long()
-            for positions in torch.arange(start, start + count).split(_BLOCK):
-                rows = slice(row, row := row + len(positions))
-                out[rows] = self._attend_block(layer, queries[rows], positions, table).out.flatten(1)
-        return out
-
-    def _attend_block(self, layer: int, queries: Tensor, positions: Tensor, table: Tensor) -> Attended:
-        shape, kind = self._shape, self._shape.kind(layer)
-        heads = queries.float().unflatten(1, (-1, shape.head_size)) * shape.score_scale
-        grouping = self._grouping if self._grouping and self._grouping.applies_to(kind) else None
-        size = grouping.block if grouping else _BLOCK
-        if grouping:
-            heads *= torch.from_numpy(grouping.gains)[positions // size, None, None]
-
-        def piece(past: Tensor) -> Attended:
-            at = layer, slice(None), table[past // PAGE_SIZE] * PAGE_SIZE + past % PAGE_SIZE
-            keys, values = self._kv[at] if self._scales is None else self._kv[at] * self._scales[at]
-            distances, turned = positions[:, None] - past, heads
-            if grouping:
-                shifts = grouping.shifts[positions.numpy() // size, int(past[0]) // size]
-                turned = rotate(heads, *torch.from_numpy(grouping.turns[shifts])[:, :, None].unbind(1))
-            visible = (distances >= 0) & (distances < kind.reach)
-            return attention(turned.unflatten(1, (shape.kv_heads, -1)), keys, values, visible)
-
-        blocks = torch.arange(
-            max(int(positions[0]) + 1 - kind.reach, 0) // size * size, int(positions[-1]) + 1
-        )
-        return reduce(merge, (piece(past) for block in blocks.split(size) for past in block.split(_BLOCK)))
+        return self._memory.attend(spans, WHOLE, layer, queries, None).out.flatten(1).to(queries.dtype)
 
 
 @dataclass(frozen=True)
@@ -115,10 +88,54 @@ class _KVMemory:
     grouping: Grouping | None
 
     def bind(self, batch: Batch) -> _Step:
-        return _Step(batch, self.pages, self.shape, self.grouping)
+        return _Step(batch, self)
+
+    def stripe_attention(self, spans: Spans, stripe: Stripe) -> StripeAttention:
+        return partial(self.attend, spans, stripe)
+
+    def pack(self, layer: int, pages: np.ndarray) -> list[Tensor]:
+        return self.pages.pack(layer, pages)
 
     def prepare(self) -> bool:
         return False
+
+    def attend(
+        self, spans: Spans, stripe: Stripe, layer: int, queries: Tensor, packed: list[Tensor] | None
+    ) -> Attended:
+        heads = queries.float().unflatten(1, (-1, self.shape.head_size)) * self.shape.score_scale
+        out, lse, row = torch.empty_like(heads), heads.new_empty(*heads.shape[:2], 1), 0
+        for start, count, offset in zip(spans.starts, spans.counts, spans.offsets, strict=True):
+            table = torch.from_numpy(spans.tables[offset:]).long()
+            for positions in torch.arange(start, start + count).split(_BLOCK):
+                rows = slice(row, row := row + len(positions))
+                pieces = self._pieces(
+                    layer, heads[rows], positions, table, stripe, packed or self.pages.layer(layer)
+                )
+                out[rows], lse[rows] = (each.flatten(1, 2) for each in reduce(merge, pieces))
+        return Attended(out, lse)
+
+    def _pieces(
+        self, layer: int, heads: Tensor, positions: Tensor, table: Tensor, stripe: Stripe, kv: list[Tensor]
+    ) -> Iterator[Attended]:
+        kind = self.shape.kind(layer)
+        grouping = self.grouping if self.grouping and self.grouping.applies_to(kind) else None
+        size = grouping.block if grouping else _BLOCK
+        if grouping:
+            heads = heads * torch.from_numpy(grouping.gains)[positions // size, None, None]
+        for block in range(
+            max(int(positions[0]) + 1 - kind.reach, 0) // size, int(positions[-1]) // size + 1
+        ):
+            turned = heads
+            if grouping:
+                shifts = grouping.shifts[positions.numpy() // size, block]
+                turned = rotate(heads, *torch.from_numpy(grouping.turns[shifts])[:, :, None].unbind(1))
+            seen = torch.arange(block * size, min((block + 1) * size, int(positions[-1]) + 1))
+            for past in seen[seen // PAGE_SIZE % stripe.step == stripe.first].split(_BLOCK):
+                slots = table[past // PAGE_SIZE] * PAGE_SIZE + past % PAGE_SIZE
+                keys, values = reduce(torch.mul, (each[:, slots] for each in kv))
+                distances = positions[:, None] - past
+                visible = (distances >= 0) & (distances < kind.reach)
+                yield attention(turned.unflatten(1, (self.shape.kv_heads, -1)), keys, values, visible)
 
 
 class TorchLayers:

@@ -5,6 +5,7 @@ When it is quantized the numbers are int8, and a second tensor has a float32 sca
 
 from contextlib import AbstractContextManager, nullcontext
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,6 +50,17 @@ class Slots:
                 part.copy_(piece.view(part.shape))
         if self._up:
             self._up.synchronize()
+
+    def layer(self, index: int) -> list[Tensor]:
+        """The numbers, and the scales if there are any."""
+        return [each[index] for each in (self.kv, self.scales) if each is not None]
+
+    def pack(self, layer: int, pages: np.ndarray) -> list[Tensor]:
+        chosen = torch.from_numpy(pages).to(self.kv.device)
+        return [
+            each.unflatten(1, (-1, PAGE_SIZE)).index_select(1, chosen).flatten(1, 2)
+            for each in self.layer(layer)
+        ]
 
     def _parts(self, page: int) -> list[Tensor]:
         own = slice(page * PAGE_SIZE, (page + 1) * PAGE_SIZE)

@@ -54,10 +54,12 @@ class Adapter:
         return replace(model, shape=replace(model.shape, tied=tied), rotaries=[main, *others])
 
     def setting(self, option: str, patterns: str, module: str) -> float:
-        own = (
-            value for key, value in self.options[patterns].items() if re.fullmatch(rf"(.*\.)?({key})", module)
-        )
-        value = next(own, self.options.get(option))
+        try:
+            given = (self.options.get(patterns) or {}).items()
+            own = [value for key, value in given if re.fullmatch(rf"(.*\.)?({key})", module)]
+        except (AttributeError, re.error):
+            raise StartupError(f"The adapter's {patterns} must map regular expressions to numbers.") from None
+        value = own[0] if own else self.options.get(option)
         if not (isinstance(value, int | float) and math.isfinite(value)):
             raise StartupError(f"The adapter's {option} is {value!r}; it must be a number.")
         return value
@@ -71,7 +73,6 @@ def read_adapter(config: EngineConfig, vocabulary: int) -> Adapter:
     for name, value in options.items():
         if value and name not in _UNDERSTOOD and value not in _ALLOWED.get(name, ()):
             raise StartupError(f"The adapter has {name} = {value!r}, which is not supported.")
-    options |= {name: options.get(name) or {} for name in ("rank_pattern", "alpha_pattern")}
     files = [folder / "adapter_model.safetensors", folder / "adapter_model.bin"]
     tensors = _read_tensors(next(filter(Path.exists, files), files[0]))
     stretch = Stretch.recorded(read_json(folder / RECORD)) if (folder / RECORD).exists() else None

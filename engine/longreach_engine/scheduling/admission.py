@@ -3,7 +3,6 @@
 import time
 
 from longreach_engine.cache.prefix import PrefixCache
-from longreach_engine.config import PAGE_SIZE
 from longreach_engine.messages import Admission, MissCause
 from longreach_engine.scheduling.budget import Clock
 from longreach_engine.scheduling.sequence import Sequence
@@ -19,10 +18,12 @@ def _misses(sequence: Sequence, cache: PrefixCache) -> dict[MissCause, int]:
     cached, chain = sequence.computed, sequence.chain
     if sequence.unscored:
         return {"scoring": sequence.length - cached}
-    evicted = max(PAGE_SIZE * cache.once_cached(chain, cached // PAGE_SIZE) - cached % PAGE_SIZE, 0)
+    evicted = max(
+        cache.page_size * cache.once_cached(chain, cached // cache.page_size) - cached % cache.page_size, 0
+    )
     neighbours = sequence.tier // 2, max(sequence.tier * 2, 1)
     elsewhere = max(
         len(cache.match(cache.chain(chain.tokens, tier, sequence.request.namespace))) for tier in neighbours
     )
-    tier = max(PAGE_SIZE * elsewhere - cached - evicted, 0)
+    tier = max(cache.page_size * elsewhere - cached - evicted, 0)
     return {"evicted": evicted, "tier": tier, "new": sequence.length - cached - evicted - tier}

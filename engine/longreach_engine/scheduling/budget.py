@@ -24,6 +24,7 @@ class Clock:
     step_time: float
     step_tokens: int  # at most
     granule: int = 1  # long chunks run best at multiples of this
+    least_tokens: int = 0  # that a step has room for, however deep
     rate: float = 0.0  # unknown until the first step, which gets the least budget
 
     def work(self, start: int, count: int) -> float:
@@ -38,7 +39,8 @@ class Clock:
     def budget(self, deepest: int) -> float:
         """A large model on a slow device overruns `step_time`, rather than do little but read."""
         reading = self._reading(self.shape.weights + self.shape.kv_per_token * deepest)
-        return max(self.rate * self.step_time, _LEAST_READS * reading)
+        least = self.work(deepest + 1, self.least_tokens)
+        return max(self.rate * self.step_time, _LEAST_READS * reading, least)
 
     def fit(self, sequence: Sequence, work: float, most: int) -> int:
         """How many of a sequence's next tokens take no more than `work`."""

@@ -4,7 +4,6 @@ from bisect import insort
 from operator import attrgetter
 
 from longreach_engine.cache.prefix import PrefixCache
-from longreach_engine.config import PAGE_SIZE, pages_for
 from longreach_engine.messages import Load
 from longreach_engine.scheduling.sequence import Sequence
 
@@ -56,7 +55,7 @@ class Queues:
 
     def record(self, sequence: Sequence, count: int) -> None:
         """Note that the KV of `count` more tokens is written."""
-        self._changed |= sequence.lag > 1 or sequence.length % PAGE_SIZE == 0
+        self._changed |= sequence.lag > 1 or sequence.length % self._cache.page_size == 0
         sequence.computed += count
         self._cache.publish(sequence.chain, sequence.computed)
 
@@ -68,7 +67,7 @@ class Queues:
                 self._preempt_youngest()
         need = 0
         for sequence in sorted(self._returning, key=_RANK):
-            need += pages_for(sequence.length)
+            need += sequence.chain.pages_needed()
             while (
                 need > self._cache.allocator.available
                 and self.running
@@ -100,8 +99,8 @@ class Queues:
         hits = {"memory": sequence.computed}
         if sequence.restore:
             restored = sequence.restore.end()
-            hits |= {level: pages * PAGE_SIZE for level, pages in restored.items()}
-            self.record(sequence, restored.total() * PAGE_SIZE)
+            hits |= {level: pages * self._cache.page_size for level, pages in restored.items()}
+            self.record(sequence, restored.total() * self._cache.page_size)
             sequence.restore, sequence.chain.proven = None, sequence.chain.published
         sequence.hits = sequence.hits or hits
 
@@ -112,12 +111,12 @@ class Queues:
         for sequence in self.waiting[:]:
             if len(self.running) >= self._max_running:
                 break
-            need = pages_for(sequence.length)
+            need = sequence.chain.pages_needed()
             if need > spare or self._should_follow(sequence, unwritten):
                 continue
             hits = self._cache.match(sequence.chain)
             if sequence.unscored:  # the cache holds no logits
-                del hits[len(sequence.scores) // PAGE_SIZE :]
+                del hits[len(sequence.scores) // self._cache.page_size :]
             if self._cache.attach(sequence.chain, hits):
                 self._start(sequence, step)
                 unwritten.update(self._unwritten_keys(sequence))
@@ -132,14 +131,14 @@ class Queues:
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=_RANK)
         self._starting.append(sequence)
-        sequence.computed = sequence.chain.published * PAGE_SIZE
+        sequence.computed = sequence.chain.published * self._cache.page_size
         sequence.admitted = sequence.last_turn = step
         if not sequence.unscored:
             sequence.restore = self._cache.lower.restore(sequence.chain)
             sequence.computed += 0 if sequence.restore else self._cache.borrow(sequence.chain)
 
     def _unwritten_keys(self, sequence: Sequence) -> list[bytes]:
-        return self._cache.keys(sequence.chain)[sequence.computed // PAGE_SIZE :]
+        return self._cache.keys(sequence.chain)[sequence.computed // self._cache.page_size :]
 
     def _should_follow(self, sequence: Sequence, unwritten: set[bytes]) -> bool:
         """Whether a running sequence is about to write a page that this one could then reuse."""

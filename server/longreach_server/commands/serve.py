@@ -11,6 +11,7 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from longreach_engine import Engine, EngineConfig, StartupError
 from longreach_engine.config import Device, DType, KernelChoice, KVType, RopeChoice
+from longreach_engine.launching import follow_unless_first
 from longreach_server.commands.options import failing_plainly
 
 
@@ -58,7 +59,11 @@ def serve(
     device: Annotated[Device, _flag("device", "Where the model runs.")] = "auto",
     dtype: Annotated[DType, _flag("dtype", "The type of weights and KV; auto is bfloat16.")] = "auto",
     kernels: Annotated[KernelChoice, _flag("kernels", "auto takes the fastest that can run.")] = "auto",
-    threads: Annotated[int | None, _flag("threads", "CPU threads.", show_default="usable cores")] = None,
+    threads: Annotated[
+        int | None, _flag("threads", "CPU threads for each rank.", show_default="usable cores")
+    ] = None,
+    context_parallel: Annotated[int, _flag("context-parallel", "Ranks that share each sequence's KV.")] = 1,
+    tensor_parallel: Annotated[int, _flag("tensor-parallel", "Ranks that share each layer's weights.")] = 1,
     max_context: Annotated[
         int | None,
         _flag("max-context", "The limit on prompt plus reply.", show_default="what the rule reaches"),
@@ -106,6 +111,8 @@ def serve(
             dtype=dtype,
             kernels=kernels,
             threads=threads,
+            context_parallel=context_parallel,
+            tensor_parallel=tensor_parallel,
             max_context=max_context,
             rope=rope,
             rope_factor=rope_factor,
@@ -117,6 +124,7 @@ def serve(
             cache_size=cache_size,
             step_time=step_time,
         )
+        follow_unless_first(config)
         with _listen(host, port) as listener:
             engine = Engine(config)
             # These are slow to import, so the engine loads meanwhile.

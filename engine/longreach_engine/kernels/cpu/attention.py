@@ -9,7 +9,6 @@ covers its whole past, each segment goes to a different thread, or other sequenc
 """
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 from numba import prange
@@ -45,21 +44,11 @@ from longreach_engine.kernels.cpu.vectors import (
     store,
     store_bfloat16,
 )
+from longreach_engine.kernels.views import View
 
 _LOG2_E = math.log2(math.e)
 _PAGE_NUMBERS = PAGE_SIZE * MAX_HEAD_SIZE
 _BLOCK_HEADS, _BLOCK_LANES = BLOCK_ROWS * MAX_HEAD_SIZE, BLOCK_ROWS * LANES
-
-
-class View(NamedTuple):
-    """How a layer's queries see its keys. The last four are a `Grouping`'s, with a block of 0 for none."""
-
-    scale: float
-    reach: int
-    block: int
-    shifts: Ints
-    turns: Floats
-    gains: Floats
 
 
 @routine
@@ -83,22 +72,24 @@ def _aim(queries: Queries, first: int, rows: int, size: int, view: View, start: 
 @routine
 def _attend_pages(
     queries: Queries, sums: Sums, row: int, rows: int, size: int, kv: BFloats, head: int, view: View,
-    table: Ints, first: int, stop: int,
+    table: Ints, stripe: tuple[int, int], first: int, stop: int,
 ) -> None:  # fmt: skip
     """Add pages `first` up to `stop` of a table to the sums of some rows, as far as those rows see."""
     earliest = latest = queries[3][row]
     for at in range(row, row + rows):
         earliest, latest = min(earliest, queries[3][at]), max(latest, queries[3][at])
     first = max(first, (earliest + 1 - view.reach) // PAGE_SIZE)
+    step = stripe[1]
+    first += (stripe[0] - first) % step
     expanded = scratch(_PAGE_NUMBERS, np.uint16), scratch(_PAGE_NUMBERS, np.uint16)
-    for index in range(first, min(stop, latest // PAGE_SIZE + 1)):
+    for index in range(first, min(stop, latest // PAGE_SIZE + 1), step):
         page = locate(kv, table[index], head)
-        following = locate(kv, table[min(index + 1, len(table) - 1)], head)
+        following = locate(kv, table[min(index + step, len(table) - 1)], head)
         ahead, start = (page[1], following[0]), index * PAGE_SIZE
         if is_quantized(kv, size):
             expand(page, following, size, expanded)
             page = ahead = expanded
-        if index == first or (view.block and start % view.block == 0):
+        if index == first or (view.block and start % view.block < step * PAGE_SIZE):
             _aim(queries, row, rows, size, view, start)
         attend_page(queries, sums, row, rows, size, page, ahead, start, (earliest, latest), view.reach)
 
@@ -106,7 +97,7 @@ def _attend_pages(
 @routine
 def _attend_segment(
     queries: Queries, offsets: Pointer, rows: int, size: int, kv: BFloats, head: int, view: View,
-    tables: Ints, shared: int, first: int, stop: int, out: Pointer, lse: Pointer,
+    tables: Ints, stripe: tuple[int, int], shared: int, first: int, stop: int, out: Pointer, lse: Pointer,
 ) -> None:  # fmt: skip
     """Attend to pages `first` up to `stop`, and merge that into (out, lse).
 
@@ -122,13 +113,35 @@ def _attend_segment(
 
     sums, begun = (mixed, totals, references), as_int(0)
     _attend_pages(
-        queries, sums, begun, rows, size, kv, head, view, tables[offsets[0] :], first, min(stop, shared)
+        queries,
+        sums,
+        begun,
+        rows,
+        size,
+        kv,
+        head,
+        view,
+        tables[offsets[0] :],
+        stripe,
+        first,
+        min(stop, shared),
     )
     for row in range(1, rows + 1 if shared < stop else 0):
         if row == rows or offsets[row] != offsets[begun]:
             table = tables[offsets[begun] :]
             _attend_pages(
-                queries, sums, begun, row - begun, size, kv, head, view, table, max(first, shared), stop
+                queries,
+                sums,
+                begun,
+                row - begun,
+                size,
+                kv,
+                head,
+                view,
+                table,
+                stripe,
+                max(first, shared),
+                stop,
             )
             begun = row
 
@@ -140,8 +153,8 @@ def _attend_segment(
 
 @routine
 def _run_task(
-    qkv: Floats, places: Ints, kv: BFloats, view: View, tables: Ints, task: Ints, head: int, group: int,
-    partials: Floats, lses: Floats,
+    qkv: Floats, places: Ints, kv: BFloats, view: View, tables: Ints, stripe: tuple[int, int], task: Ints,
+    head: int, group: int, partials: Floats, lses: Floats,
 ) -> None:  # fmt: skip
     rows, size = as_int(task[ROWS]), partials.shape[2]
     sources, positions = scratch(BLOCK_ROWS, np.int64), scratch(BLOCK_ROWS, np.int64)
@@ -155,17 +168,33 @@ def _run_task(
     for first in range(task[FIRST_PAGE], task[STOP_PAGE], SEGMENT_PAGES):
         shared, stop = as_int(task[SHARED]), as_int(min(first + SEGMENT_PAGES, task[STOP_PAGE]))
         _attend_segment(
-            queries, offsets, rows, size, kv, head, view, tables, shared, as_int(first), stop, out, lse
+            queries,
+            offsets,
+            rows,
+            size,
+            kv,
+            head,
+            view,
+            tables,
+            stripe,
+            shared,
+            as_int(first),
+            stop,
+            out,
+            lse,
         )
 
 
 @routine
-def _gather_block(task: Ints, head: int, group: int, partials: Floats, lses: Floats, out: Floats) -> None:
+def _gather_block(
+    task: Ints, head: int, group: int, partials: Floats, lses: Floats, out: Floats, out_lses: Floats
+) -> None:
     """Merge the results of a block's tasks, which lie one after another, into its rows of `out`."""
-    size, lse = partials.shape[2], scratch(1, np.float32)
+    size = partials.shape[2]
     for row in range(task[ROWS]):
         token, member = divmod(task[FIRST_ROW] + row, group)
         target = address(out[token]) + (head * group + member) * size
+        lse = address(out_lses[token]) + (head * group + member)
         lse[0] = NOTHING
         for part in range(task[PARTS]):
             at = task[PARTIAL] + part * task[ROWS] + row
@@ -174,8 +203,8 @@ def _gather_block(task: Ints, head: int, group: int, partials: Floats, lses: Flo
 
 @routine
 def _work(
-    qkv: Floats, places: Ints, kv: BFloats, view: View, tables: Ints, tasks: Ints, partials: Floats,
-    lses: Floats, counters: NDArray[np.int64], out: Floats,
+    qkv: Floats, places: Ints, kv: BFloats, view: View, tables: Ints, stripe: tuple[int, int], tasks: Ints,
+    partials: Floats, lses: Floats, counters: NDArray[np.int64], out: Floats, out_lses: Floats,
 ) -> None:  # fmt: skip
     """Take tasks until none is left. Whoever ends a block's last task gathers the block."""
     kv_heads = kv.shape[1]
@@ -186,21 +215,22 @@ def _work(
             return
         head, index = job // len(tasks), job % len(tasks)
         task = tasks[index]
-        _run_task(qkv, places, kv, view, tables, task, head, group, partials, lses)
+        _run_task(qkv, places, kv, view, tables, stripe, task, head, group, partials, lses)
         part = task[FIRST_PAGE] // SEGMENT_PAGES
         if fetch_add(address(counters) + (1 + job - part), 1) == task[PARTS] - 1:
-            _gather_block(tasks[index - part], head, group, partials, lses, out)
+            _gather_block(tasks[index - part], head, group, partials, lses, out, out_lses)
 
 
 @kernel
 def attend(
     qkv: Floats, places: Ints, kv: BFloats, scale: float, reach: int, block: int, shifts: Ints,
-    turns: Floats, gains: Floats, tables: Ints, tasks: Ints, partials: Floats, lses: Floats, out: Floats,
-    threads: int,
+    turns: Floats, gains: Floats, tables: Ints, first: int, step: int, tasks: Ints, partials: Floats,
+    lses: Floats, out: Floats, out_lses: Floats, threads: int,
 ) -> None:  # fmt: skip
-    """qkv: [tokens, ...], rotated queries first; out: [tokens, heads * head size].
+    """qkv: [tokens, ...], rotated queries first; out: [tokens, heads * head size]; out_lses: [tokens, heads].
 
     places: [2, tokens], each token's position and where its page table starts in `tables`.
+    `first` and `step` are a `Stripe`. A row that sees no key in it leaves `out` as it was.
     partials: [KV heads, rows of all tasks, head size] and lses: [KV heads, the same] are work space.
     """
     counters = np.empty(1 + kv.shape[1] * len(tasks), np.int64)
@@ -208,4 +238,4 @@ def attend(
         counters[at] = 0
     for _ in prange(threads):
         view = View(scale, reach, block, shifts, turns, gains)
-        _work(qkv, places, kv, view, tables, tasks, partials, lses, counters, out)
+        _work(qkv, places, kv, view, tables, (first, step), tasks, partials, lses, counters, out, out_lses)

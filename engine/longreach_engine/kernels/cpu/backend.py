@@ -1,5 +1,6 @@
 """The kernel interface on the Numba kernels. Rows are float32 NumPy arrays."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -10,14 +11,24 @@ import torch
 
 from longreach_engine.config import PAGE_SIZE, ModelShape
 from longreach_engine.kernels.batch import Batch, Spans
-from longreach_engine.kernels.cpu.attention import View, attend
+from longreach_engine.kernels.cpu.attention import attend
 from longreach_engine.kernels.cpu.instructions import LANES
 from longreach_engine.kernels.cpu.linear import ADD, GELU, PANEL, REPLACE, SILU, linear, normalize
 from longreach_engine.kernels.cpu.memory import Arena, BFloats, Floats, make_resident
 from longreach_engine.kernels.cpu.pages import MAX_HEAD_SIZE, RUN_PAGES, Pages, rotate_and_store
 from longreach_engine.kernels.cpu.tasks import plan_tasks
 from longreach_engine.kernels.experts import host_mixture
-from longreach_engine.kernels.interface import Activation, Dense, Norm, Vocabulary
+from longreach_engine.kernels.interface import (
+    WHOLE,
+    Activation,
+    Attended,
+    Dense,
+    Norm,
+    Stripe,
+    StripeAttention,
+    Vocabulary,
+)
+from longreach_engine.kernels.views import View, layer_views
 from longreach_engine.positions.grouped import Grouping
 
 _RESIDENT_AHEAD = 192 << 20  # bytes of KV memory kept ready beyond what has been used
@@ -58,37 +69,35 @@ def _normed(gains: Floats, epsilon: float, add: bool, x: Floats, out: Floats) ->
     return out
 
 
-def _view(shape: ModelShape, layer: int, grouping: Grouping | None) -> View:
-    kind = shape.kind(layer)
-    if grouping and grouping.applies_to(kind):
-        return View(
-            shape.score_scale, kind.reach, grouping.block, grouping.shifts, grouping.turns, grouping.gains
-        )
-    return View(
-        shape.score_scale,
-        kind.reach,
-        0,
-        np.empty((0, 0), np.int32),
-        np.empty((0, 0, 0), np.float32),
-        np.empty(0, np.float32),
-    )
-
-
 class _Attention:
     def __init__(
-        self, spans: Spans, kv: list[BFloats], views: list[View], shape: ModelShape, threads: int
+        self,
+        spans: Spans,
+        kv: list[BFloats],
+        views: list[View],
+        shape: ModelShape,
+        threads: int,
+        stripe: Stripe = WHOLE,
     ) -> None:
         self._places = np.stack([spans.positions(), spans.offsets.repeat(spans.counts)])
-        self._tables, self._kv, self._threads = spans.tables, kv, threads
-        self._tasks, rows = plan_tasks(spans, shape.kv_heads, shape.group, threads)
-        self._partials = np.empty((shape.kv_heads, rows, shape.head_size), np.float32)
-        self._lses = np.empty((shape.kv_heads, rows), np.float32)
-        self._views, self._width = views, shape.heads * shape.head_size
+        self._kv, self._views, self._threads = kv, views, threads
+        tasks, rows = plan_tasks(spans, shape.kv_heads, shape.group, threads)
+        partials = np.empty((shape.kv_heads, rows, shape.head_size), np.float32)
+        self._plan = spans.tables, *stripe, tasks, partials, np.empty(partials.shape[:2], np.float32)
+        self._lses = np.empty((self._places.shape[1], shape.heads), np.float32)
+        self._width = shape.heads * shape.head_size
 
     def __call__(self, layer: int, qkv: Floats) -> Floats:
-        out = np.empty((len(qkv), self._width), np.float32)
-        kv, view, tables, tasks = self._kv[layer], self._views[layer], self._tables, self._tasks
-        attend(qkv, self._places, kv, *view, tables, tasks, self._partials, self._lses, out, self._threads)
+        return self._into(np.empty((len(qkv), self._width), np.float32), qkv, self._kv[layer], layer)
+
+    def over_stripe(self, layer: int, queries: torch.Tensor, packed: list[torch.Tensor] | None) -> Attended:
+        kv = packed[0].numpy().view(np.uint16) if packed else self._kv[layer]
+        out = torch.from_numpy(self._into(np.zeros(queries.shape, np.float32), queries.numpy(), kv, layer))
+        lses = torch.from_numpy(self._lses[..., None] * np.float32(math.log(2)))
+        return Attended(out.unflatten(1, (lses.shape[1], -1)), lses)
+
+    def _into(self, out: Floats, qkv: Floats, kv: BFloats, layer: int) -> Floats:
+        attend(qkv, self._places, kv, *self._views[layer], *self._plan, out, self._lses, self._threads)
         return out
 
 
@@ -119,12 +128,20 @@ class _KVMemory:
     def __init__(self, shape: ModelShape, pages: Pages, threads: int, grouping: Grouping | None) -> None:
         self.pages, self._kv = pages, list(pages.kv)
         self._shape, self._threads = shape, threads
-        self._views = [_view(shape, layer, grouping) for layer in range(shape.layers)]
+        self._views = layer_views(shape, grouping, np.asarray)
         self._runs_used = self._pieces_resident = 0  # a piece is one layer of one run
 
     def bind(self, batch: Batch) -> _Step:
-        self._runs_used = max(self._runs_used, int(batch.slots.max()) // (RUN_PAGES * PAGE_SIZE))
+        self._runs_used = max(self._runs_used, int(batch.slots.max(initial=0)) // (RUN_PAGES * PAGE_SIZE))
         return _Step(batch, self._kv, self._views, self._shape, self._threads)
+
+    def stripe_attention(self, spans: Spans, stripe: Stripe) -> StripeAttention:
+        return _Attention(spans, self._kv, self._views, self._shape, self._threads, stripe).over_stripe
+
+    def pack(self, layer: int, pages: np.ndarray) -> list[torch.Tensor]:
+        runs = np.resize(pages, (-(-len(pages) // RUN_PAGES), 1, RUN_PAGES))
+        heads = np.arange(self._shape.kv_heads)[:, None]
+        return [torch.from_numpy(self._kv[layer][runs // RUN_PAGES, heads, runs % RUN_PAGES].view(np.uint8))]
 
     def prepare(self) -> bool:
         run, layer = divmod(self._pieces_resident, len(self._kv))
@@ -169,10 +186,10 @@ class NumbaKernels:
     ) -> Vocabulary[Floats]:
         table = self._pack([Dense(embedding)], norm, REPLACE)
         scorer = table if head is None else self._pack([Dense(head)], norm, REPLACE)
-        size = len(embedding)
+        size, width = embedding.shape
 
         def embed(tokens: np.ndarray) -> Floats:
-            halves = table.weights[tokens // PANEL, :, tokens % PANEL].reshape(len(tokens), -1)
+            halves = table.weights[tokens // PANEL, :, tokens % PANEL].reshape(len(tokens), width)
             return np.left_shift(halves, 16, dtype=np.uint32).view(np.float32)
 
         return Vocabulary(embed, lambda rows: torch.from_numpy(scorer.apply(rows)[:, :size]))

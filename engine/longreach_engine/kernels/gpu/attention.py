@@ -15,6 +15,8 @@ from torch import Tensor
 
 from longreach_engine.config import EVERYTHING, PAGE_SIZE, ModelShape
 from longreach_engine.kernels.gpu.tasks import TASK_COLUMNS, Tiling
+from longreach_engine.kernels.interface import Stripe
+from longreach_engine.kernels.views import View
 
 _PAGE = tl.constexpr(PAGE_SIZE)
 _EVERYTHING = tl.constexpr(EVERYTHING)
@@ -25,9 +27,17 @@ _FEW_TOKENS = 128  # up to here a token has many partials, and beyond it few
 
 
 @triton.jit
+def _own_keys(position: tl.tensor, stripe: tl.tensor, STRIPES: tl.constexpr) -> tl.tensor:
+    """How many of a stripe's keys lie before a position."""
+    whole, rest = position // (STRIPES * _PAGE), position % (STRIPES * _PAGE)
+    return whole * _PAGE + tl.minimum(tl.maximum(rest - stripe * _PAGE, 0), _PAGE)
+
+
+@triton.jit
 def _attend_keys(
     state: tl.tuple, queries: tl.tensor, positions: tl.tensor, kv: tl.tuple, table: tl.tensor,
-    start: tl.tensor, stop: tl.tensor, MASKED: tl.constexpr, SCALE: tl.constexpr, REACH: tl.constexpr,
+    stripe: tl.tensor, start: tl.tensor, stop: tl.tensor, MASKED: tl.constexpr, STRIPES: tl.constexpr,
+    SCALE: tl.constexpr, REACH: tl.constexpr,
     KV_HEADS: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, KEYS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Carry an online softmax, in base 2, over keys `start` up to `stop`.
@@ -36,7 +46,11 @@ def _attend_keys(
     """
     mixed, peak, total = state
     offsets, dims = tl.arange(0, KEYS), tl.arange(0, SIZE_BLOCK)[None, :]
-    for first in range(start, stop, KEYS):
+    low, high = start, stop
+    if STRIPES > 1:
+        low, high = _own_keys(start, stripe, STRIPES), _own_keys(stop, stripe, STRIPES)
+    for own in range(low, high, KEYS):
+        first = own if STRIPES == 1 else (own // _PAGE * STRIPES + stripe) * _PAGE + own % _PAGE
         index = first // _PAGE
         slot = (tl.load(table + index).to(tl.int64) - index) * _PAGE + first
         at, written = slot * KV_HEADS * SIZE + (offsets[:, None] * KV_HEADS * SIZE + dims), dims < SIZE
@@ -65,21 +79,23 @@ def _attend_keys(
 @triton.jit
 def _attend_range(
     state: tl.tuple, queries: tl.tensor, positions: tl.tensor, earliest: tl.tensor, kv: tl.tuple,
-    table: tl.tensor, start: tl.tensor, stop: tl.tensor, SCALE: tl.constexpr, REACH: tl.constexpr,
+    table: tl.tensor, stripe: tl.tensor, start: tl.tensor, stop: tl.tensor, STRIPES: tl.constexpr,
+    SCALE: tl.constexpr, REACH: tl.constexpr,
     KV_HEADS: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, KEYS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """`earliest` is the least of `positions`. Unless the layer slides, keys up to it need no mask."""
     if REACH == _EVERYTHING:
         edge = tl.maximum(start, tl.minimum(stop, (earliest + 1) // KEYS * KEYS))
         state = _attend_keys(
-            state, queries, positions, kv, table, start, edge, False,
-            SCALE, REACH, KV_HEADS, SIZE, SIZE_BLOCK, KEYS,
+            state, queries, positions, kv, table, stripe, start, edge, False,
+            STRIPES, SCALE, REACH, KV_HEADS, SIZE, SIZE_BLOCK, KEYS,
         )  # fmt: skip
     else:
         edge = tl.maximum(start, tl.maximum(earliest + 1 - REACH, 0) // KEYS * KEYS)
     return _attend_keys(
-        state, queries, positions, kv, table, edge, stop, True, SCALE, REACH, KV_HEADS, SIZE, SIZE_BLOCK, KEYS
-    )
+        state, queries, positions, kv, table, stripe, edge, stop, True,
+        STRIPES, SCALE, REACH, KV_HEADS, SIZE, SIZE_BLOCK, KEYS,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -98,10 +114,10 @@ def _turned(
     return ((own.to(tl.float32) * cos + tl.where(dims < HALF, -partner, partner) * sin) * gain).to(own.dtype)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["stripe"])
 def _attend(
     qkv: tl.tensor, keys: tl.tensor, values: tl.tensor, key_scales: tl.tensor, value_scales: tl.tensor,
-    tables: tl.tensor, tasks: tl.tensor,
+    tables: tl.tensor, tasks: tl.tensor, stripe: tl.tensor, STRIPES: tl.constexpr,
     outs: tl.tensor, lses: tl.tensor, shifts: tl.tensor, turns: tl.tensor, gains: tl.tensor,
     SCALE: tl.constexpr, REACH: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr, GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, ROWS: tl.constexpr,
@@ -134,13 +150,13 @@ def _attend(
             turn = turns + tl.load(shifts + positions // BLOCK * BLOCKS + block, real, 0)[:, None] * SIZE
             state = _attend_range(
                 state, _turned(source, turn, gain, inside, dims, SIZE // 2), positions, earliest, kv,
-                table, tl.maximum(start, block * BLOCK), tl.minimum(stop, (block + 1) * BLOCK),
-                SCALE, REACH, KV_HEADS, SIZE, SIZE_BLOCK, KEYS,
+                table, stripe, tl.maximum(start, block * BLOCK), tl.minimum(stop, (block + 1) * BLOCK),
+                STRIPES, SCALE, REACH, KV_HEADS, SIZE, SIZE_BLOCK, KEYS,
             )  # fmt: skip
     else:
         state = _attend_range(
-            state, tl.load(source + dims, inside, 0.0), positions, earliest, kv, table, start, stop,
-            SCALE, REACH, KV_HEADS, SIZE, SIZE_BLOCK, KEYS,
+            state, tl.load(source + dims, inside, 0.0), positions, earliest, kv, table, stripe, start, stop,
+            STRIPES, SCALE, REACH, KV_HEADS, SIZE, SIZE_BLOCK, KEYS,
         )  # fmt: skip
 
     mixed, peak, total = state
@@ -152,8 +168,9 @@ def _attend(
 
 @triton.jit
 def _merge(
-    outs: tl.tensor, lses: tl.tensor, edges: tl.tensor, merged: tl.tensor, HEADS: tl.constexpr,
-    SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, PARTS: tl.constexpr, HEAD_BLOCK: tl.constexpr,
+    outs: tl.tensor, lses: tl.tensor, edges: tl.tensor, merged: tl.tensor, merged_lses: tl.tensor,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, PARTS: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0)
     heads, dims = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK), tl.arange(0, SIZE_BLOCK)
@@ -171,6 +188,8 @@ def _merge(
         peak, total = raised, total * fade + tl.sum(weights, 0)
     inside = (heads[:, None] < HEADS) & (dims < SIZE)
     tl.store(merged + (token * HEADS + heads[:, None]) * SIZE + dims, mixed / total[:, None], inside)
+    if merged_lses is not None:
+        tl.store(merged_lses + token * HEADS + heads, peak + tl.log(total), heads < HEADS)
 
 
 @dataclass(frozen=True)
@@ -183,42 +202,25 @@ def _size_block(shape: ModelShape) -> int:
     return int(max(16, triton.next_power_of_2(shape.head_size)))
 
 
-@dataclass(frozen=True)
-class View:
-    """How a layer's queries see its keys. The last four are a `Grouping`'s, with a block of 0 for none."""
-
-    reach: int
-    block: int = 0
-    shifts: Tensor | None = None
-    turns: Tensor | None = None
-    gains: Tensor | None = None
-
-
 def attend(
-    qkv: Tensor, kv: Tensor, scales: Tensor | None, view: View, tables: Tensor, tasks: Tensor,
+    qkv: Tensor, kv: list[Tensor], view: View, tables: Tensor, stripe: Stripe, tasks: Tensor,
     partials: Partials, shape: ModelShape, tiling: Tiling,
 ) -> None:  # fmt: skip
-    """qkv: [tokens, ...], rotated queries first; tasks: [tasks * TASK_COLUMNS]."""
-    scale, blocks = math.log2(math.e) * shape.score_scale, 0 if view.shifts is None else len(view.shifts)
+    """qkv: [tokens, ...], rotated queries first; kv: as `Slots.layer`; tasks: [tasks * TASK_COLUMNS]."""
+    scales = kv[1] if len(kv) > 1 else (None, None)
+    grouping = (view.shifts, view.turns, view.gains) if view.block else (None, None, None)
     _attend[len(tasks) // TASK_COLUMNS, shape.kv_heads](
-        qkv, *kv, *((None, None) if scales is None else scales), tables, tasks, partials.outs, partials.lses,
-        view.shifts, view.turns, view.gains,
-        scale, view.reach, view.block, blocks, shape.group, shape.kv_heads, shape.head_size,
-        _size_block(shape), tiling.rows, tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages,
+        qkv, *kv[0], *scales, tables, tasks, *stripe, partials.outs, partials.lses, *grouping,
+        math.log2(math.e) * view.scale, view.reach, view.block, len(view.shifts), shape.group, shape.kv_heads,
+        shape.head_size, _size_block(shape), tiling.rows, tiling.keys,
+        num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
 
 
-def merge(partials: Partials, edges: Tensor, out: Tensor, shape: ModelShape) -> None:
+def merge(partials: Partials, edges: Tensor, out: Tensor, lse: Tensor | None, shape: ModelShape) -> None:
     """Token t's partials are edges[t] up to edges[t + 1]. out: [tokens, heads * head size]."""
     parts, heads = (32, 1) if len(out) <= _FEW_TOKENS else (1, 16)
     _merge[len(out), triton.cdiv(shape.heads, heads)](
-        partials.outs,
-        partials.lses,
-        edges,
-        out,
-        shape.heads,
-        shape.head_size,
-        _size_block(shape),
-        parts,
-        heads,
-    )
+        partials.outs, partials.lses, edges, out, lse,
+        shape.heads, shape.head_size, _size_block(shape), parts, heads,
+    )  # fmt: skip

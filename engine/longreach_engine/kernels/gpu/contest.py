@@ -33,7 +33,7 @@ def fastest_library(
     """Race on a chunk of `tokens`, and plan every shape that the winner will meet. Overwrites some KV."""
     if not candidates:
         return None
-    shape, kv, pages = memory.shape, memory.kv[0], limit // PAGE_SIZE
+    shape, kv, pages = memory.shape, memory.pages.kv[0], limit // PAGE_SIZE
     past = min(pages - pages_for(tokens), _PAST_RUNS * candidates[0].least_pages)
     if past < candidates[0].least_pages or tokens < candidates[0].query_sizes[-1]:
         return None

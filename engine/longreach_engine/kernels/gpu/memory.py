@@ -7,16 +7,19 @@ from functools import cached_property
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from longreach_engine.config import EVERYTHING, ModelShape
 from longreach_engine.kernels.batch import Batch, Spans
-from longreach_engine.kernels.gpu.attention import Partials, View, attend, merge
+from longreach_engine.kernels.gpu.attention import Partials, attend, merge
 from longreach_engine.kernels.gpu.library import MAX_RUNS, Library
 from longreach_engine.kernels.gpu.pages import rotate_and_store
 from longreach_engine.kernels.gpu.shared import plan_shared_tasks
 from longreach_engine.kernels.gpu.tasks import Tiling, most_partials, plan_tasks
 from longreach_engine.kernels.gpu.transfer import upload
+from longreach_engine.kernels.interface import WHOLE, Attended, Stripe, StripeAttention
 from longreach_engine.kernels.slots import Slots
+from longreach_engine.kernels.views import layer_views
 from longreach_engine.positions.grouped import Grouping
 
 
@@ -43,21 +46,11 @@ class DeviceMemory:
         device = pages.kv.device
         self.shape, self.pages, self.device, self._tilings = shape, pages, device, tilings
         self.library: Library | None = None
-        self.kv = pages.kv.unbind()
-        self._scales = [None] * shape.layers if pages.scales is None else pages.scales.unbind()
+        self._layers = [pages.layer(index) for index in range(shape.layers)]
         partials = most_partials(rows, shape.group, tilings) + MAX_RUNS * rows
         outs = torch.empty(partials, shape.heads, shape.head_size, device=device)
         self._partials = Partials(outs, torch.empty(partials, shape.heads, device=device))
-        tables = [
-            torch.from_numpy(each).to(device)
-            for each in ((grouping.shifts, grouping.turns, grouping.gains) if grouping else ())
-        ]
-        self._views = [
-            View(kind.reach, grouping.block, *tables)
-            if grouping and grouping.applies_to(kind)
-            else View(kind.reach)
-            for kind in map(shape.kind, range(shape.layers))
-        ]
+        self._views = layer_views(shape, grouping, lambda table: torch.from_numpy(table).to(device))
 
     @cached_property
     def sees_plain_past(self) -> bool:
@@ -71,7 +64,7 @@ class DeviceMemory:
 
         def store(layer: int, qkv: Tensor) -> Tensor:
             cos, sin = angles[self.shape.kind(layer).rotary :: len(batch.cos)]
-            rotate_and_store(qkv, cos, sin, slots, self.kv[layer], self._scales[layer], self.shape)
+            rotate_and_store(qkv, cos, sin, slots, self._layers[layer], self.shape)
             return qkv
 
         if len(batch.wanted_rows) == len(batch.tokens):
@@ -79,41 +72,56 @@ class DeviceMemory:
         wanted_attention, _ = self._attention(batch.wanted_spans(), [], None)
         return Step(tokens, store, lambda rows: rows[wanted_rows], attention, wanted_attention)
 
+    def stripe_attention(self, spans: Spans, stripe: Stripe) -> StripeAttention:
+        shape, fill = self.shape, self._plan(spans, stripe, [], None)[0]
+
+        def attention(layer: int, queries: Tensor, packed: list[Tensor] | None) -> Attended:
+            out = torch.empty(len(queries), shape.heads, shape.head_size, device=self.device)
+            lse = out.new_empty(len(queries), shape.heads, 1)
+            qkv = functional.pad(queries, (0, 2 * shape.kv_heads * shape.head_size))
+            fill(layer, qkv, packed or self._layers[layer], out, lse)
+            return Attended(out, lse)
+
+        return attention
+
+    def pack(self, layer: int, pages: np.ndarray) -> list[Tensor]:
+        return self.pages.pack(layer, pages)
+
     def prepare(self) -> bool:
         return False
 
     def _attention(
         self, spans: Spans, passengers: list[np.ndarray], into: Tensor | None
     ) -> tuple[Callable[[int, Tensor], Tensor], list[Tensor]]:
+        fill, sent = self._plan(spans, WHOLE, passengers, into)
+
+        def attention(layer: int, qkv: Tensor) -> Tensor:
+            out = qkv.new_empty(len(qkv), self.shape.heads * self.shape.head_size)
+            fill(layer, qkv, self._layers[layer], out, None)
+            return out
+
+        return attention, sent
+
+    def _plan(
+        self, spans: Spans, stripe: Stripe, passengers: list[np.ndarray], into: Tensor | None
+    ) -> tuple[Callable[[int, Tensor, list[Tensor], Tensor, Tensor | None], None], list[Tensor]]:
         """Plan attention and send the plan, along with the `passengers`."""
         shape, library, partials = self.shape, self.library, self._partials
         spans, pasts, spare = library.carve(spans) if library else (spans, [], np.zeros_like(spans.counts))
-        planner = plan_shared_tasks if self.sees_plain_past else plan_tasks
+        planner = plan_shared_tasks if self.sees_plain_past and stripe == WHOLE else plan_tasks
         plan = planner(spans, shape.group, self._tilings, spare)
         # The tables go last, as the one array whose size the number of decodes does not fix.
         *sent, narrow, wide, edges, tables = upload(
             [*passengers, *plan.tasks, plan.edges, spans.tables], self.device, into
         )
 
-        def attention(layer: int, qkv: Tensor) -> Tensor:
+        def fill(layer: int, qkv: Tensor, kv: list[Tensor], out: Tensor, lse: Tensor | None) -> None:
             for tasks, tiling in zip((narrow, wide), self._tilings, strict=True):
                 if len(tasks):
-                    attend(
-                        qkv,
-                        self.kv[layer],
-                        self._scales[layer],
-                        self._views[layer],
-                        tables,
-                        tasks,
-                        partials,
-                        shape,
-                        tiling,
-                    )
+                    attend(qkv, kv, self._views[layer], tables, stripe, tasks, partials, shape, tiling)
             for past in pasts:
                 assert library
-                library.attend(past, qkv, self.kv[layer], partials, plan.edges, shape)
-            out = qkv.new_empty(len(qkv), shape.heads * shape.head_size)
-            merge(partials, edges, out, shape)
-            return out
+                library.attend(past, qkv, kv[0], partials, plan.edges, shape)
+            merge(partials, edges, out, lse, shape)
 
-        return attention, sent
+        return fill, sent

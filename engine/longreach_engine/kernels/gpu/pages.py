@@ -1,7 +1,7 @@
 """Rotating queries and keys, and writing keys and values into their pages.
 
-In the layout of `slots.py`,
-consecutive pages form an ordinary tensor, which a library's attention can read in place.
+In the layout of `slots.py`, consecutive pages form an ordinary tensor, which a library's attention can
+read in place.
 """
 
 import triton
@@ -59,11 +59,11 @@ def _rotate_and_store(
 
 
 def rotate_and_store(
-    qkv: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, kv: Tensor, scales: Tensor | None, shape: ModelShape
+    qkv: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, kv: list[Tensor], shape: ModelShape
 ) -> None:
     """qkv: [rows, (heads + 2 KV heads) * size], whose queries turn in place; cos, sin: [rows * size / 2]."""
     half = shape.head_size // 2
     _rotate_and_store[len(qkv), triton.cdiv(shape.heads + shape.kv_heads, _HEAD_BLOCK)](
-        qkv, cos, sin, slots, *kv, *((None, None) if scales is None else scales),
+        qkv, cos, sin, slots, *kv[0], *(kv[1] if len(kv) > 1 else (None, None)),
         shape.heads, shape.kv_heads, half, triton.next_power_of_2(half), _HEAD_BLOCK,
     )  # fmt: skip

@@ -1,0 +1,140 @@
+"""Served adapters against PEFT."""
+
+import json
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from longreach_engine import StartupError
+from support.driving import BACKENDS, Driver
+from support.models import VOCABULARY, token_ids, write_model
+
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+PROMPT = token_ids(90)
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
+
+def write_adapter(model, folder, config=None, seed=0, **options):
+    """Returns PEFT's model, with every trained tensor moved well away from its start."""
+    base = AutoModelForCausalLM.from_pretrained(model, config=config or AutoConfig.from_pretrained(model))
+    torch.manual_seed(seed)
+    settings = {"task_type": "CAUSAL_LM", "target_modules": ATTENTION, "r": 4, "lora_alpha": 12} | options
+    adapted = peft.get_peft_model(base, peft.LoraConfig(**settings))
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.05 * torch.randn_like(parameter)
+    adapted.save_pretrained(folder)
+    return adapted.eval()
+
+
+def assert_matches(adapted, driver, tolerance=1e-3):
+    outputs = driver.run(PROMPT)
+    with torch.no_grad():
+        tokens = torch.tensor([PROMPT + [output.token for output in outputs]])
+        expected = adapted(tokens).logits[0, len(PROMPT) - 1 :].log_softmax(-1)
+    for output, row in zip(outputs, expected, strict=False):
+        assert max(abs(logprob - row[token]) for token, logprob in output.logprobs.top) < tolerance
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"target_modules": "all-linear", "use_rslora": True},
+        {"rank_pattern": {"k_proj": 2}, "alpha_pattern": {r"1\.self_attn\.v_proj": 40}},
+        {"use_dora": True},
+        {"modules_to_save": ["embed_tokens", "norm", "input_layernorm"]},
+        {"modules_to_save": ["lm_head"]},
+        {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+        {"target_modules": ["embed_tokens", "lm_head"]},
+        {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
+    ],
+    ids=str,
+)
+def test_a_served_adapter_matches_peft(tmp_path, options, tied):
+    model = write_model(tmp_path / "model", tie_word_embeddings=tied)
+    adapted = write_adapter(model, tmp_path / "adapter", **options)
+    assert_matches(adapted, Driver.load(model, adapter=str(tmp_path / "adapter")))
+
+
+def test_the_numba_kernels_take_merged_weights(tiny, tmp_path):
+    settings, tolerance = BACKENDS["numba"]
+    adapted = write_adapter(tiny, tmp_path, modules_to_save=["embed_tokens"])
+    assert_matches(adapted, Driver.load(tiny, adapter=str(tmp_path), **settings), tolerance)
+
+
+def test_longloras_released_layout_needs_its_factor_and_matches(tiny, tmp_path):
+    config = AutoConfig.from_pretrained(tiny)
+    config.rope_parameters |= {"rope_type": "linear", "factor": 4.0}
+    adapted = write_adapter(tiny, tmp_path, config)
+    trained = {name: each for name, each in adapted.named_parameters() if "embed" in name or "norm" in name}
+    for parameter in trained.values():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    name = "base_model.model.model.embed_tokens.weight"
+    torch.save(
+        trained | {name: torch.cat([trained[name], torch.ones(1, 64)])}, tmp_path / "trainable_params.bin"
+    )
+    torch.save(load_file(tmp_path / "adapter_model.safetensors"), tmp_path / "adapter_model.bin")
+    (tmp_path / "adapter_model.safetensors").unlink()
+
+    with pytest.raises(StartupError, match="--rope linear --rope-factor"):
+        Driver.load(tiny, adapter=str(tmp_path))
+    assert_matches(adapted, Driver.load(tiny, adapter=str(tmp_path), rope="linear", rope_factor=4))
+
+
+def test_an_adapter_is_part_of_the_caches_identity(tiny, tmp_path):
+    def cached(adapter):
+        driver = Driver.load(
+            tiny, adapter=adapter and str(tmp_path / adapter), cache_dir=str(tmp_path / "kv")
+        )
+        tokens = driver.run(PROMPT)[0].cached_tokens
+        driver.core.cache.lower.flush(10)
+        return tokens
+
+    for name, options in {"a": {}, "same": {}, "other": {"seed": 1}, "louder": {"lora_alpha": 13}}.items():
+        write_adapter(tiny, tmp_path / name, **options)
+    assert [cached(name) for name in ("a", "same", "other", "louder", None)] == [0, 64, 0, 0, 0]
+
+
+def with_option(**changes):
+    def edit(folder):
+        path = folder / "adapter_config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+    return edit
+
+
+def with_tensor(name, *shape):
+    def edit(folder):
+        path = folder / "adapter_model.safetensors"
+        save_file(load_file(path) | {f"base_model.model.{name}": torch.ones(shape)}, path)
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (with_option(peft_type="IA3"), "peft_type = 'IA3'"),
+        (with_option(bias="all"), "bias = 'all'"),
+        (with_option(init_lora_weights="pissa"), "init_lora_weights"),
+        (with_option(not_yet_invented=[1]), "not_yet_invented"),
+        (with_option(lora_alpha="high"), "lora_alpha is 'high'"),
+        (with_option(alpha_pattern={"(": 1}), "alpha_pattern"),
+        (with_option(r=5), r"has the shape \(128, 4\)"),
+        (with_tensor("model.layers.9.self_attn.q_proj.lora_A.weight", 4, 64), r"layers\.9.*cannot use"),
+        (with_tensor("model.embed_tokens.weight", VOCABULARY + 1, 64), "embed_tokens.weight has the shape"),
+        (lambda folder: (folder / "adapter_model.safetensors").write_text("?"), "Cannot read tensors"),
+        (lambda folder: (folder / "adapter_config.json").unlink(), "not a folder with an adapter_config"),
+        (lambda folder: (folder / "longreach.json").write_text('{"format": 2}'), "must have format 1"),
+    ],
+)
+def test_what_cannot_be_applied_is_refused(tiny, tmp_path, edit, cause):
+    write_adapter(tiny, tmp_path)
+    edit(tmp_path)
+    with pytest.raises(StartupError, match=cause):
+        Driver.load(tiny, adapter=str(tmp_path))
