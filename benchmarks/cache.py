@@ -3,59 +3,20 @@
 python benchmarks/cache.py [MODEL]
 """
 
-import json
 import os
-import random
-import re
-import subprocess
 import sys
 import tempfile
 import time
 from array import array
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
-import httpx
-
+from harness import SMALL, ask, prompt_of, serving
 from longreach_engine.cache.levels import LowerLevels
 from longreach_engine.cache.prefix import PrefixCache
 
-MODEL = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = sys.argv[1] if sys.argv[1:] else SMALL
 LONG = "--max-context", "32768", "--kv-memory", "2GiB", "--keep-alive", "0"
-
-
-@contextmanager
-def serving(*flags: str) -> Iterator[httpx.Client]:
-    """It ends with kill -9."""
-    command = [str(Path(sys.executable).with_name("longreach")), "serve", MODEL, "--port", "0", *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
-        try:
-            url = next(found[1] for line in process.stderr if (found := re.search(r"at (http\S+)/v1", line)))
-            yield httpx.Client(base_url=url, timeout=None, trust_env=False)
-        finally:
-            os.killpg(process.pid, 9)
-
-
-def prompt_of(length: int) -> list[int]:
-    return random.choices(range(100, 30_000), k=length)
-
-
-def ask(server: httpx.Client, prompt: list[int], tokens: int) -> tuple[float, float, list[float], int]:
-    """Seconds to the first token, tokens a second after it, the logprobs, and the cached tokens."""
-    body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "logprobs": 0, "ignore_eos": True}
-    body |= {"stream": True, "stream_options": {"include_usage": True}}
-    started = time.perf_counter()
-    with server.stream("POST", "/v1/completions", json=body) as reply:
-        *chunks, (_, last) = [
-            (time.perf_counter(), json.loads(line[6:]))
-            for line in reply.iter_lines()
-            if line.startswith("data: {")
-        ]
-    logprobs = [chunk["choices"][0]["logprobs"]["token_logprobs"][0] for _, chunk in chunks]
-    speed = (tokens - 1) / (chunks[-1][0] - chunks[0][0])
-    return chunks[0][0] - started, speed, logprobs, last["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
 def forget_files(folder: str) -> None:
@@ -68,19 +29,22 @@ def forget_files(folder: str) -> None:
 
 def restarts_and_int8(folder: str) -> None:
     prompts = [prompt_of(7000), prompt_of(30_000)]
-    with serving(*LONG, "--cache-dir", folder) as server:
+    with serving(MODEL, *LONG, "--cache-dir", folder) as server:
         cold = [ask(server, prompt, 8) for prompt in prompts]
     for source in ("the system's file cache", "the disk"):
         if source == "the disk":
             forget_files(folder)
-        with serving(*LONG, "--cache-dir", folder) as server:
+        with serving(MODEL, *LONG, "--cache-dir", folder) as server:
             for prompt, (before, _, expected, _) in zip(prompts, cold, strict=True):
                 after, _, logprobs, _ = ask(server, prompt, 8)
                 assert logprobs == expected
                 print(
                     f"{len(prompt):,} from {source}: {after:.2f} s, cold {before:.1f}, {before / after:.0f}x"
                 )
-    with serving(*LONG, "--cache-dir", folder) as plain, serving(*LONG, "--kv-dtype", "int8") as small:
+    with (
+        serving(MODEL, *LONG, "--cache-dir", folder) as plain,
+        serving(MODEL, *LONG, "--kv-dtype", "int8") as small,
+    ):
         print(f"30,000 tokens, cold, in int8: {ask(small, prompts[1], 2)[0]:.1f} s")
         ask(plain, prompts[1], 2)
         rounds = [[ask(server, prompts[1], 48)[1] for server in (plain, small)] for _ in range(5)]
@@ -89,7 +53,7 @@ def restarts_and_int8(folder: str) -> None:
 
 
 def second_pass(folder: str) -> None:
-    with serving("--kv-memory", "48MiB", "--cache-dir", folder) as server:
+    with serving(MODEL, "--kv-memory", "48MiB", "--cache-dir", folder) as server:
         held = server.get("/v1/models").json()["data"][0]["max_model_len"]
         documents = [prompt_of(1000) for _ in range(-(-10 * held // 1000))]
         for document in documents:

@@ -60,14 +60,12 @@ class HeldWeights:
 
 
 class Bench:
-    def __init__(self, config: LlamaConfig, weights: HeldWeights, **settings: int) -> None:
+    def __init__(self, config: LlamaConfig, weights: HeldWeights, **settings: int | str) -> None:
         with tempfile.TemporaryDirectory() as folder:
             config.save_pretrained(folder)
             chosen = EngineConfig(folder, device=DEVICE, dtype=DTYPE, kernels="triton", **settings)
-            self.core, self._ids = (
-                build_core(chosen, build_model(chosen, ALONE, Path(folder), lambda: weights)),
-                count(),
-            )
+            self.core = build_core(chosen, build_model(chosen, ALONE, Path(folder), lambda: weights))
+        self._ids = count()
 
     def run(
         self, prompts: list[list[int]], tokens: int, **sampling: int
@@ -206,6 +204,15 @@ def main() -> None:
     print(f"| 32 questions on a cached 128K | {32 * STEPS / last:.0f} tok/s | |")
     _, _, last = bench.run([prompt_of(20 * K) for _ in range(8)], 2 * K)
     print(f"| 8 requests of 20K in, 2K out | {8 * 2 * K / last:.0f} tok/s | |")
+
+    del bench
+    gc.collect()
+    torch.cuda.empty_cache()
+    weights = HeldWeights(random_model(config.num_hidden_layers, window=256 * K).state_dict())
+    torch.cuda.empty_cache()
+    bench = Bench(config, weights, max_context=128 * K + 2 * STEPS, quantize="int8", kv_dtype="int8")
+    _, first, last = bench.run([prompt], STEPS + 1)
+    print(f"| Decode at 128K with int8 weights and KV | {STEPS / (last - first):.1f} tok/s | |")
 
 
 if __name__ == "__main__":

@@ -49,6 +49,8 @@ def build_cache(config: EngineConfig, info: EngineInfo, memory: PageMemory, weig
         ],
         "kv": [info.kernels.split()[0], info.dtype, info.kv_dtype],
     }
+    if config.quantize != "none":
+        identity["quantize"] = config.quantize
     if config.ranks > 1:
         identity["ranks"] = [config.context_parallel, config.tensor_parallel]
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()

@@ -17,6 +17,8 @@ Device = Literal["auto", "cpu", "cuda"]
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 KernelChoice = Literal["auto", "numba", "triton", "reference"]
 KVType = Literal["auto", "int8"]
+Quantization = Literal["none", "int8", "fp8"]
+Speculation = Literal["lookup", "none"]
 RopeChoice = Literal["dynamic-ntk", "dynamic-yarn", "grouped", "ntk", "yarn", "linear", "none"]
 
 
@@ -48,6 +50,8 @@ class EngineConfig:
     adapter: str | None = None  # the folder of a PEFT adapter
     context_parallel: int = 1  # ranks that share each sequence's KV
     tensor_parallel: int = 1  # ranks that share each layer
+    quantize: Quantization = "none"  # of the weights
+    speculation: Speculation = "lookup"
 
     def __post_init__(self) -> None:
         choices = {
@@ -56,6 +60,8 @@ class EngineConfig:
             "kernels": KernelChoice,
             "rope": RopeChoice,
             "kv_dtype": KVType,
+            "quantize": Quantization,
+            "speculation": Speculation,
         }
         for name, choice in choices.items():
             if getattr(self, name) not in get_args(choice):
@@ -152,6 +158,13 @@ class ModelShape:
     def weights(self) -> int:
         layers = self._layer_weights(self.experts.count if self.experts else 0)
         return layers + self.vocabulary * self.hidden * (1 if self.tied else 2)
+
+    def weight_bytes(self, number_size: int, quantized: bool) -> int:
+        """When the others are quantized the embedding is not, and so the head is always apart from it."""
+        table = self.vocabulary * self.hidden
+        return (
+            self.weights + table * (number_size - 1 + self.tied) if quantized else self.weights * number_size
+        )
 
     @property
     def kv_per_token(self) -> int:

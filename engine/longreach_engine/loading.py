@@ -68,7 +68,7 @@ def build_model(
     size(memory)  # a model that cannot fit is refused before its weights are downloaded
     try:
         weights = AdaptedWeights(open_weights(), adapter, base.shape.tied) if adapter else open_weights()
-        decoder = load_decoder(model, weights, backend.kernels, world.tensor)
+        decoder = load_decoder(model, weights, backend.kernels, world.tensor, config.quantize)
         rotaries = [each.frequencies.round(9).tolist() for each in model.rotaries]
         world.steps.insist_on_same("models", [weights.digest(), model.shape, tiers, rotaries, backend.name])
         own = size(backend.measure(decoder, angles, memory))
@@ -92,5 +92,6 @@ def build_model(
         page_size=config.page_size,
         levels=("memory", *["host"] * bool(config.host_cache), *["disk"] * bool(config.cache_dir)),
         ranks=config.ranks,
+        runs_ahead=backend.runs_ahead,
     )
     return Model(info, shape, backend, decoder, runner, weights.digest())

@@ -160,6 +160,8 @@ class StepReport:
     admissions: list[Admission] = field(default_factory=list)
     preemptions: int = 0
     tier_changes: int = 0  # replies that grew into the next tier, and so start over
+    guesses: int = 0  # tokens that were run before they were drawn
+    right_guesses: int = 0
     evictions: list[float] = field(default_factory=list)  # seconds since each page's last use
     load: Load = field(default_factory=Load)
 
@@ -182,6 +184,7 @@ class EngineInfo:
     levels: tuple[str, ...] = ("memory",)  # of the cache
     page_size: int = PAGE_SIZE  # tokens
     ranks: int = 1
+    runs_ahead: bool = False  # whether the runner starts a decode before it is planned
 
     @property
     def window(self) -> int:

@@ -47,6 +47,11 @@ class Chunk:
     next_draw: Draw | None = None  # set if only a stop token can prevent a decode in the next step
     scoring: Scoring | None = None
     admitted: int = 0  # the step at which the sequence last got its pages
+    guessed: bool = False  # its one token is a guess at what the chunk before it will draw
+
+    @property
+    def key(self) -> tuple[int, int]:
+        return self.request_id, self.start
 
     @property
     def wanted(self) -> int:
@@ -62,7 +67,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Samples:
-    by_request: dict[int, Sample | None]  # for each chunk with a draw; None if its logits were not finite
+    drawn: dict[tuple[int, int], Sample | None]  # by a chunk's key; None if its logits were not finite
     seconds: float  # how long the step took
     scores: dict[int, list[Logprobs]] = field(default_factory=dict)  # for each chunk with scoring
 

@@ -65,6 +65,8 @@ class Metrics:
             self._level_bytes[level].set(size)
         self._preemptions.inc(report.preemptions)
         self._recomputes.inc(report.tier_changes)
+        self._guesses.inc(report.guesses)
+        self._right_guesses.inc(report.right_guesses)
         self._evictions.inc(len(report.evictions))
         for age in report.evictions:
             self._eviction_age.observe(age)
@@ -120,6 +122,8 @@ class Metrics:
         )
         self._tiers = counters("longreach_tier_requests", "Prompts, by tier of length.", "tier", tiers)
         self._recomputes = counter("longreach_tier_recomputes", "Replies that grew into the next tier.")
+        self._guesses = counter("vllm:spec_decode_num_draft_tokens", "Tokens guessed from the context.")
+        self._right_guesses = counter("vllm:spec_decode_num_accepted_tokens", "Guesses that were right.")
         self.generated = counter("vllm:generation_tokens", "Tokens generated for clients.")
         self.ended = counters("vllm:request_success", "Requests that ended.", "finished_reason", endings)
         self.refused = counters(

@@ -15,6 +15,7 @@ from longreach_engine.core import Core
 from longreach_engine.plan import Sample, Samples
 from longreach_engine.positions.tiers import Tiers
 from longreach_engine.scheduling.budget import Clock
+from longreach_engine.scheduling.lookup import Lookup
 from longreach_engine.scheduling.scheduler import Scheduler
 from support.driving import Driver
 from support.models import token_ids
@@ -42,7 +43,7 @@ class FakeModel:
             if chunk.draw:
                 past = sum((self.kv[page * PAGE_SIZE :][:PAGE_SIZE] for page in chunk.pages), array("i"))
                 token = zlib.crc32(past[: chunk.start + len(chunk.tokens)]) % 400
-                samples[chunk.request_id] = None if chunk.request_id in self.poisoned else Sample(token)
+                samples[chunk.key] = None if chunk.request_id in self.poisoned else Sample(token)
         self.plans.append(plan)
         self.seconds.append(sum(self.clock.work(chunk.start, len(chunk.tokens)) for chunk in plan) / RATE)
         return Samples(samples, self.seconds[-1])
@@ -83,8 +84,16 @@ def steps_until_answered(driver, request):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_random_traffic_gets_right_answers_and_returns_every_page(seed):
+def test_random_traffic_gets_right_answers_and_returns_every_page(seed, monkeypatch):
+    def guesses(self, tokens, least_chance, most):
+        tokens, count = list(tokens), min(most, rng.randrange(4))
+        for _ in range(count):
+            tokens.append(next_token(tokens, tiers.of(len(tokens))) if rng.random() < 0.7 else 5)
+        return tokens[len(tokens) - count :]
+
     rng = random.Random(seed)
+    if seed % 4 > 1:
+        monkeypatch.setattr(Lookup, "guesses", guesses)
     pages, tiers = rng.choice([8, 12, 40]), Tiers(128)
     settings = {"max_step_tokens": rng.choice([5, 50, 500]), "max_running": rng.choice([2, 64])}
     levels = [HostLevel(rng.choice([3, 100]), 1)] * (seed % 2)
@@ -205,3 +214,22 @@ def test_the_oldest_reply_does_not_wait_behind_younger_ones_at_a_tiers_edge():
     for _ in range(30):
         driver.step()
     assert len(driver.outputs[oldest]) == 20
+
+
+def test_guessing_backs_off_under_load_and_beside_a_prompt(monkeypatch):
+    monkeypatch.setattr(
+        Lookup, "guesses", lambda self, tokens, least_chance, most: [5] * (least_chance < 0.5)
+    )
+
+    def guesses(decodes, prompt):
+        driver, _ = fake_engine()
+        for seed in range(decodes):
+            driver.add(token_ids(2, seed), 99)
+        for _ in range(5):
+            driver.step()
+        if prompt:
+            driver.add(token_ids(prompt, -0.5))
+        driver.step()
+        return driver.reports[-1].guesses
+
+    assert (guesses(2, 0), guesses(32, 0), guesses(2, 50)) == (2, 0, 0)

@@ -17,6 +17,7 @@ from types import SimpleNamespace
 
 import pytest
 
+QUANTIZED = {("qwen3_moe", "bfloat16"): "int8", ("llama", "float16"): "fp8"}
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # for 80, the least that any Ampere card offers
 
 
@@ -45,6 +46,7 @@ def test_kernels_compile_once_and_fit(capability, dtype, head_size, group, famil
         "_merge",
         "_sample",
         *["_multiply_picks"] * (family == "qwen3_moe"),
+        *["_multiply_quantized"] * ((family, dtype) in QUANTIZED),
     }
     assert max(kernel["shared"] for kernel in warm) <= SHARED_MEMORY[capability]
     assert all(
@@ -112,7 +114,11 @@ def main(capability, dtype, head_size, group, family, rule):
             "cpu",
             dtype,
         )
-        decoder = load_decoder(model, FileWeights([folder / "model.safetensors"]), backend.kernels)
+        weights, quantization = (
+            FileWeights([folder / "model.safetensors"]),
+            QUANTIZED.get((family, dtype), "none"),
+        )
+        decoder = load_decoder(model, weights, backend.kernels, quantization=quantization)
     angles = Angles(model.rotaries, Tiers(256, rule), model.shape.head_size, 6400)
     backend.rehearse(decoder, angles)
     runner = backend.runner(decoder, angles, Capacity(pages=100, limit=6400))

@@ -47,6 +47,14 @@ def test_attention_matches_for_prompts_and_decodes_in_one_batch(dtype, head_size
     subject(dtype).check_attention(head_size, group, MIXED_STEPS)
 
 
+@pytest.mark.parametrize("quantization", ["int8", "fp8"])
+@pytest.mark.parametrize(("rows", "biased"), [(0, False), (1, False), (17, True), (70, True)])
+def test_quantized_linear_layers_match(quantization, rows, biased):
+    if quantization == "fp8" and DEVICE.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no FP8")
+    subject(torch.float16).check_linear_layers(rows, 40, 300, biased, quantization)
+
+
 def test_a_group_may_be_larger_than_a_block_of_rows():
     subject(torch.float32).check_attention(16, 21, [(20, 3), (1, 1)])
 

@@ -26,6 +26,11 @@ def test_linear_layers_match(rows, outputs, inputs):
     NUMBA.check_linear_layers(rows, outputs, inputs)
 
 
+@pytest.mark.parametrize("rows", [1, 6, 7, 97])
+def test_int8_linear_layers_match(rows):
+    NUMBA.check_linear_layers(rows, 176, 208, quantization="int8")
+
+
 @pytest.mark.parametrize("activation", ["silu", "gelu"])
 def test_the_gate_is_right_for_small_and_huge_activations(activation):
     ours, exact = NUMBA.backends()
@@ -43,7 +48,11 @@ def test_the_gate_is_right_for_small_and_huge_activations(activation):
 @pytest.mark.parametrize("tied", [True, False])
 def test_the_vocabulary_matches(tied):
     backend_pair = NUMBA.backends()
-    weights = dense(203, 64).weight, None if tied else dense(203, 64).weight, Norm(torch.rand(64), 1e-5)
+    weights = (
+        dense(203, 64).weight,
+        None if tied else dense(203, 64, biased=False),
+        Norm(torch.rand(64), 1e-5),
+    )
     ours, exact = (backend.vocabulary(*weights) for backend in backend_pair)
     tokens = np.array([0, 63, 64, 202], np.int32)
     rows = exact.embed(torch.from_numpy(tokens))

@@ -32,7 +32,7 @@ class Reader(BaseHTTPRequestHandler):
         if self.path == "/tokenize":
             return self.reply(json.dumps({"count": len(prompt.split())}))
         self.server.prompts.append((prompt, body["max_tokens"]))
-        found = re.search(r"under the\s(\w+ \w+)", prompt)
+        found = re.search(r"under the\s(zinc \w+)", prompt)
         text = f"It is under the {found[1]}.\u2028" if found else "It does not tell."
         if not body.get("stream"):
             return self.reply(json.dumps({"choices": [{"message": {"content": text}}], "usage": {"a": 1}}))

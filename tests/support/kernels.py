@@ -14,6 +14,7 @@ from longreach_engine.config import EVERYTHING, LayerKind, ModelShape, pages_for
 from longreach_engine.execution.runner import build_batch
 from longreach_engine.kernels.interface import Dense, Norm, Stripe
 from longreach_engine.kernels.reference import ReferenceKernels, merge
+from longreach_engine.model.quantization import quantized
 from longreach_engine.plan import Chunk, Draw
 from longreach_engine.positions.angles import Angles
 from longreach_engine.positions.checkpoint import read_rotary
@@ -77,9 +78,9 @@ class Subject:
         error = torch.as_tensor(ours).float().cpu() - exact
         assert (error.norm(dim=1) <= slack * self.tolerance * exact.norm(dim=1)).all()
 
-    def check_linear_layers(self, rows, outputs, inputs, biased=True):
+    def check_linear_layers(self, rows, outputs, inputs, biased=True, quantization="none"):
         ours, exact = self.backends()
-        first, second = dense(outputs, inputs, biased), dense(outputs, inputs, biased)
+        first, second = (quantized(dense(outputs, inputs, biased), quantization) for _ in range(2))
         x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs)
         norm = Norm(torch.rand(inputs) + 0.5, 1e-5)
         for name, weights, operands in (

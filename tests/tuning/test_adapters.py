@@ -125,7 +125,7 @@ def with_tensor(name, *shape):
         (with_option(not_yet_invented=[1]), "not_yet_invented"),
         (with_option(lora_alpha="high"), "lora_alpha is 'high'"),
         (with_option(alpha_pattern={"(": 1}), "alpha_pattern"),
-        (with_option(r=5), r"has the shape \(128, 4\)"),
+        (with_option(r=5), r"has the shape \(64, 4\)"),
         (with_tensor("model.layers.9.self_attn.q_proj.lora_A.weight", 4, 64), r"layers\.9.*cannot use"),
         (with_tensor("model.embed_tokens.weight", VOCABULARY + 1, 64), "embed_tokens.weight has the shape"),
         (lambda folder: (folder / "adapter_model.safetensors").write_text("?"), "Cannot read tensors"),

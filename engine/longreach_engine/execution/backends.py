@@ -29,6 +29,7 @@ class Backend(Protocol):
     name: str
     step_tokens: int  # at most; this bounds the memory of activations
     granule: int  # long chunks run best at multiples of this
+    runs_ahead: bool  # whether a decode may start before it is planned
 
     @property
     def kernels(self) -> Kernels[Any]: ...
@@ -51,6 +52,7 @@ class HostBackend:
     step_tokens: int
     device: str = "cpu"
     granule: int = 1
+    runs_ahead: bool = False
 
     def memory(self) -> Memory:
         return Memory.of_host(host.free_memory())
@@ -67,6 +69,9 @@ class HostBackend:
 
 def choose_backend(config: EngineConfig, shape: ModelShape, threads: int) -> Backend:
     device = choose_device(config)
+    has_fp8 = torch.cuda.get_device_capability() >= (8, 9) if device == "cuda" else config.kernels == "triton"
+    if config.quantize == "fp8" and not has_fp8:
+        raise StartupError("--quantize fp8 needs an Ada, Hopper or later GPU. Use --quantize int8.")
     if device == "cuda" or config.kernels == "triton":
         torch.set_num_threads(threads)
         return _triton_backend(config, shape, device)

@@ -32,7 +32,8 @@ def size_capacity(
     config: EngineConfig, shape: ModelShape, limit: int, number_size: int, memory: Memory
 ) -> Capacity:
     """`limit` is the one wanted. If it is only a default, it shrinks to what memory holds."""
-    weights, page = shape.weights * number_size, shape.page_bytes(number_size, config.kv_dtype == "int8")
+    weights = shape.weight_bytes(number_size, config.quantize != "none")
+    page = shape.page_bytes(number_size, config.kv_dtype == "int8")
     room, tokens = memory.free - weights - memory.working, config.page_size
     if room < page:
         least = weights + memory.working + page

@@ -31,7 +31,8 @@ class DeviceBackend:
         self.device, self.dtype = device, dtype
         self.step_tokens, self.granule = config.max_step_tokens or max(4096, 2 * config.page_size), 1
         self._shape, self._running, self._on_gpu = shape, config.max_running, device == "cuda"
-        self._alone, self._striped = config.ranks == 1, config.context_parallel > 1
+        self.runs_ahead, self._striped = config.ranks == 1, config.context_parallel > 1
+        self._quantized = config.quantize != "none"
         rows = self.step_tokens + self._running
         self.kernels = TritonKernels(
             shape, getattr(torch, dtype), torch.device(device), rows, config.kv_dtype == "int8"
@@ -55,7 +56,7 @@ class DeviceBackend:
         del rehearsal
         gc.collect()
         torch.cuda.empty_cache()
-        weights = self._shape.weights * getattr(torch, self.dtype).itemsize
+        weights = self._shape.weight_bytes(getattr(torch, self.dtype).itemsize, self._quantized)
         return Memory(free=torch.cuda.mem_get_info()[0] + weights, working=peak + _MARGIN, share=1)
 
     @torch.inference_mode()
@@ -103,7 +104,7 @@ class DeviceBackend:
         """A graph cannot hold the host's part in a step on several ranks."""
         graphs = (
             DecodeGraphs(decoder, memory, angles, self._running, most_pages, spare_page)
-            if self._alone
+            if self.runs_ahead
             else None
         )
         return DeviceRunner(decoder, memory, angles, graphs)

@@ -34,8 +34,8 @@ class _Queued:
     drawn: Drawn
     scores: dict[int, list[Logprobs]]
 
-    def wait(self) -> dict[int, Sample | None]:
-        return dict(zip((chunk.request_id for chunk in self.chunks), self.drawn.wait(), strict=True))
+    def wait(self) -> dict[tuple[int, int], Sample | None]:
+        return dict(zip((chunk.key for chunk in self.chunks), self.drawn.wait(), strict=True))
 
 
 def _place(chunk: Chunk) -> tuple[int, ...]:
@@ -75,8 +75,8 @@ class DeviceRunner:
             queued.append(self._queue(rest, None))
         if plan and _all_decodes(plan):
             self._ahead = self._run_ahead(plan, queued)
-        results = {request: sample for each in queued for request, sample in each.wait().items()}
-        samples = {chunk.request_id: results[chunk.request_id] for chunk in plan if chunk.draw}
+        results = {key: sample for each in queued for key, sample in each.wait().items()}
+        samples = {chunk.key: results[chunk.key] for chunk in plan if chunk.draw}
         return Samples(samples, time.perf_counter() - started, queued[-1].scores if rest else {})
 
     def _queue(self, plan: Plan, tokens: Tensor | None) -> _Queued:

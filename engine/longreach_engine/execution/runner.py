@@ -52,9 +52,9 @@ class HostRunner(Generic[Rows]):
         scores, logits = take_scores(
             plan, self.decoder.forward(self.memory.bind(build_batch(plan, self.angles)))
         )
-        draws = {chunk.request_id: chunk.draw for chunk in plan if chunk.draw}
+        draws = {chunk.key: chunk.draw for chunk in plan if chunk.draw}
         rows = zip(
             draws.items(), shape_logits(logits, list(draws.values())).numpy(), logits.numpy(), strict=True
         )
-        samples = {request: sample(shaped, raw, draw) for (request, draw), shaped, raw in rows}
+        samples = {key: sample(shaped, raw, draw) for (key, draw), shaped, raw in rows}
         return Samples(samples, time.perf_counter() - started, scores)

@@ -17,7 +17,7 @@ from longreach_engine.plan import PageMemory
 from longreach_engine.positions.grouped import Grouping
 
 Rows = TypeVar("Rows")
-LEAST_PEAK = 1e-30  # int8 KV scales each head by its largest magnitude, or by this
+LEAST_PEAK = 1e-30  # 8-bit numbers are scaled by the largest magnitude among them, or by this
 Activation = Literal["silu", "gelu"]  # gelu in its tanh form
 # Either is x * sigmoid(x * (a + b * x * x)), with these a and b.
 SIGMOID_TERMS = {"silu": (1.0, 0.0), "gelu": (1.5957691216, 0.0713548163)}
@@ -27,15 +27,19 @@ SIGMOID_TERMS = {"silu": (1.0, 0.0), "gelu": (1.5957691216, 0.0713548163)}
 class Dense:
     weight: torch.Tensor  # [outputs, inputs]
     bias: torch.Tensor | None = None
+    scales: torch.Tensor | None = None  # [outputs] in float32, if the weight has 8 bits
 
     @staticmethod
     def stack(parts: "list[Dense]") -> "Dense":
         """One layer whose outputs are those of the parts, in order."""
-        biases = [part.bias for part in parts if part.bias is not None]
-        return Dense(torch.cat([part.weight for part in parts]), torch.cat(biases) if biases else None)
+        columns = zip(*(vars(part).values() for part in parts), strict=True)
+        weight, *others = (None if column[0] is None else torch.cat(column) for column in columns)
+        assert weight is not None
+        return Dense(weight, *others)
 
     def select(self, outputs: torch.Tensor | slice) -> "Dense":
-        return Dense(self.weight[outputs], None if self.bias is None else self.bias[outputs])
+        others = (None if each is None else each[outputs] for each in (self.bias, self.scales))
+        return Dense(self.weight[outputs], *others)
 
 
 @dataclass(frozen=True)
@@ -138,7 +142,7 @@ class Kernels(Protocol[Rows]):
     ) -> Callable[[Rows], Rows]:
         """x -> x + the weighted sum of the MLPs that the router picks, on norm(x). It may overwrite x."""
 
-    def vocabulary(self, embedding: torch.Tensor, head: torch.Tensor | None, norm: Norm) -> Vocabulary[Rows]:
+    def vocabulary(self, embedding: torch.Tensor, head: Dense | None, norm: Norm) -> Vocabulary[Rows]:
         """With no `head`, the embedding serves as both."""
 
     def kv_memory(self, pages: int, grouping: Grouping | None = None) -> KVMemory[Rows]:

@@ -177,19 +177,24 @@ class TorchLayers:
         linear = self._linear(dense)
         return lambda x, residual: residual + linear(x)
 
-    def vocabulary(self, embedding: Tensor, head: Tensor | None, norm: Norm) -> Vocabulary[Tensor]:
+    def vocabulary(self, embedding: Tensor, head: Dense | None, norm: Norm) -> Vocabulary[Tensor]:
         table, normed = self._keep(embedding), self._norm(norm)
-        scorer = table if head is None else self._keep(head)
-        return Vocabulary(
-            lambda tokens: table[tokens], lambda x: functional.linear(normed(x), scorer).float()
-        )
+        score = self._linear(head) if head else partial(functional.linear, weight=table)
+        return Vocabulary(lambda tokens: table[tokens], lambda x: score(normed(x)).float())
 
     def _keep(self, weight: Tensor) -> Tensor:
-        return weight.to(self._device, self._dtype, copy=True)  # the original may be a view of a file
+        """A copy, since the original may be a view of a file."""
+        dtype = weight.dtype if weight.itemsize == 1 else self._dtype
+        return weight.to(self._device, dtype, copy=True, memory_format=torch.contiguous_format)
 
     def _linear(self, dense: Dense) -> Callable[[Tensor], Tensor]:
-        bias = None if dense.bias is None else self._keep(dense.bias)
-        return partial(functional.linear, weight=self._keep(dense.weight), bias=bias)
+        weight, bias = self._keep(dense.weight), None if dense.bias is None else self._keep(dense.bias)
+        if dense.scales is None:
+            return partial(functional.linear, weight=weight, bias=bias)
+        return partial(self._multiply_quantized, weight, dense.scales.to(self._device), bias)
+
+    def _multiply_quantized(self, weight: Tensor, scales: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+        return functional.linear(x, weight.to(x.dtype).mul_(scales[:, None]), bias)
 
     def _norm(self, norm: Norm) -> Callable[[Tensor], Tensor]:
         weight = norm.weight.float()

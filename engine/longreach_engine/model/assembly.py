@@ -9,19 +9,25 @@ from typing import Any
 
 import torch
 
+from longreach_engine.config import Quantization
 from longreach_engine.kernels.interface import Dense, Kernels, Mlp, Norm, Vocabulary
 from longreach_engine.model.decoder import Decoder, Layer
 from longreach_engine.model.description import Description
+from longreach_engine.model.quantization import quantized
 from longreach_engine.model.sharding import joined_mixture, joined_vocabulary, own_inputs, own_outputs
 from longreach_engine.model.weights import Weights
 from longreach_engine.ranks import ALONE, Group
 
 
 def load_decoder(
-    model: Description, weights: Weights, kernels: Kernels[Any], group: Group = ALONE.tensor
+    model: Description,
+    weights: Weights,
+    kernels: Kernels[Any],
+    group: Group = ALONE.tensor,
+    quantization: Quantization = "none",
 ) -> Decoder[Any]:
     """Tensors are views of their files, so a rank reads only the share that it slices from them."""
-    parts = _Assembly(model, weights, kernels, group)
+    parts = _Assembly(model, weights, kernels, group, quantization)
     decoder = Decoder(parts.vocabulary(), [parts.layer(index) for index in range(model.shape.layers)])
     weights.check_all_taken()
     return decoder
@@ -33,14 +39,16 @@ class _Assembly:
     weights: Weights
     kernels: Kernels[Any]
     group: Group
+    quantization: Quantization
 
     def vocabulary(self) -> Vocabulary[Any]:
-        model, size, head = self.model, (self.model.shape.vocabulary, self.model.shape.hidden), None
-        own = self.group.share(model.shape.vocabulary)
-        embedding, norm = self.weights.take("model.embed_tokens.weight", *size)[own], self._norm("model.norm")
+        model, size = self.model, (self.model.shape.vocabulary, self.model.shape.hidden)
+        own, norm = self.group.share(model.shape.vocabulary), self._norm("model.norm")
+        embedding = scorer = self.weights.take("model.embed_tokens.weight", *size)[own]
         if not model.shape.tied or "lm_head.weight" in self.weights:
-            head = self.weights.take("lm_head.weight", *size)[own]
-            head = None if torch.equal(head, embedding) else head
+            scorer = self.weights.take("lm_head.weight", *size)[own]
+        shared = self.quantization == "none" and (scorer is embedding or torch.equal(scorer, embedding))
+        head = None if shared else quantized(Dense(scorer), self.quantization)
         plain = self.kernels.vocabulary(
             embedding, head, replace(norm, weight=norm.weight * model.logit_scale)
         )
@@ -56,7 +64,7 @@ class _Assembly:
         )
         return Layer(
             self._qkv(name),
-            self._adding(own_inputs(out, self.group), f"{name}.post_attention_layernorm"),
+            self._adding(self._own_inputs(out), f"{name}.post_attention_layernorm"),
             self._feed_forward(name, index),
         )
 
@@ -107,7 +115,7 @@ class _Assembly:
     def _mlp(self, name: str, width: int) -> Mlp:
         hidden, biased = self.model.shape.hidden, self.model.mlp_bias
         gate, up = self._side_by_side(name, {"gate": width, "up": width}, "gate_up", biased)
-        return Mlp(gate, up, own_inputs(self._dense(f"{name}.down_proj", hidden, width, biased), self.group))
+        return Mlp(gate, up, self._own_inputs(self._dense(f"{name}.down_proj", hidden, width, biased)))
 
     def _side_by_side(self, name: str, sizes: dict[str, int], fused_name: str, biased: bool) -> list[Dense]:
         """This rank's outputs of projections that read the hidden state, which some families store as one."""
@@ -117,7 +125,10 @@ class _Assembly:
             parts = [fused.select(slice(*edges)) for edges in pairwise(accumulate(sizes.values(), initial=0))]
         else:
             parts = [self._dense(f"{name}.{part}_proj", size, hidden, biased) for part, size in sizes.items()]
-        return [own_outputs(part, self.group) for part in parts]
+        return [quantized(own_outputs(part, self.group), self.quantization) for part in parts]
+
+    def _own_inputs(self, dense: Dense) -> Dense:
+        return quantized(own_inputs(dense, self.group), self.quantization)
 
     def _adding(self, dense: Dense, output_norm: str) -> Callable[[Any, Any], Any]:
         normed, group = self.model.family.output_norms, self.group

@@ -33,6 +33,14 @@ class Clock:
         arithmetic = 2 * shape.active_weights + 4 * shape.heads * shape.head_size * keys
         return count * arithmetic + self._reading(2 * shape.kv_heads * shape.head_size * keys)
 
+    def decoding(self, depths: list[int]) -> float:
+        """The work of a whole step of decodes."""
+        return self._reading(self.shape.weights) + sum(self.work(depth, 1) for depth in depths)
+
+    def further_token(self, depth: int) -> float:
+        """What one more token adds to a sequence's decode, with its logits."""
+        return self.work(depth, 2) - self.work(depth, 1) + 2 * self.shape.vocabulary * self.shape.hidden
+
     def seconds(self, start: int, count: int) -> float:
         return self.work(start, count) / self.rate if self.rate else 0.0
 

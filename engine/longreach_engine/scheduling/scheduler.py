@@ -9,6 +9,7 @@ from longreach_engine.messages import EngineInfo, FinishReason, Output, Progress
 from longreach_engine.plan import Plan, Sample, Samples
 from longreach_engine.scheduling.admission import describe_admission
 from longreach_engine.scheduling.budget import Clock, share_step
+from longreach_engine.scheduling.lookahead import Lookahead
 from longreach_engine.scheduling.queues import Queues
 from longreach_engine.scheduling.sequence import Sequence
 from longreach_engine.scheduling.steering import Matcher, Steering
@@ -20,6 +21,7 @@ class Scheduler:
     def __init__(self, config: EngineConfig, info: EngineInfo, cache: PrefixCache, clock: Clock) -> None:
         self._info, self._cache, self._tiers, self._clock = info, cache, info.tiers, clock
         self._queues = Queues(cache, config.max_running)
+        self._lookahead = Lookahead(config, info, cache, clock)
         self._sequences: dict[int, Sequence] = {}
         self._ranks, self._step = count(), 0
         self._report = StepReport()
@@ -49,22 +51,24 @@ class Scheduler:
             describe_admission(each, self._cache, self._clock) for each in self._queues.admit(self._step)
         ]
         self._report = StepReport(admissions=admissions, preemptions=preemptions)
-        counts = share_step(self._queues.ready, self._clock, self._step)
-        chunks = [sequence.chunk(tokens, self._goes_on(sequence)) for sequence, tokens in counts.items()]
+        chunks = self._lookahead.chunks(share_step(self._queues.ready, self._clock, self._step))
         # Decodes that share a prefix lie side by side, so that the kernels read it once for them all.
         return sorted(chunks, key=lambda chunk: (len(chunk.tokens) > 1, chunk.pages))
 
     def advance(self, plan: Plan, samples: Samples) -> StepReport:
         if any(len(chunk.tokens) > 1 for chunk in plan):
             self._clock.observe(((chunk.start, len(chunk.tokens)) for chunk in plan), samples.seconds)
-        outputs, progress, tier_changes = [], [], 0
+        outputs, progress, tier_changes, right_guesses = [], [], 0, 0
         for chunk in plan:
-            sequence = self._sequences[chunk.request_id]
+            sequence = self._sequences.get(chunk.request_id)
+            if not sequence or (chunk.guessed and not sequence.goes_on_with(chunk)):
+                continue
+            right_guesses += chunk.guessed
             self._queues.record(sequence, len(chunk.tokens))
             if chunk.scoring:
                 sequence.scores[chunk.start :] = samples.scores[chunk.request_id]
             if chunk.draw:
-                outputs.append(self._extend(sequence, samples.by_request[chunk.request_id]))
+                outputs.append(self._extend(sequence, samples.drawn[chunk.key]))
                 tier_changes += sequence.tier != chunk.tier
             elif not sequence.generated:
                 progress.append(Progress(chunk.request_id, sequence.computed, sequence.cached_tokens))
@@ -73,6 +77,8 @@ class Scheduler:
             outputs=outputs,
             progress=progress,
             tier_changes=tier_changes,
+            guesses=sum(chunk.guessed for chunk in plan),
+            right_guesses=right_guesses,
             evictions=self._cache.allocator.idle.evictions(),
             load=self._queues.load,
         )
@@ -107,18 +113,4 @@ class Scheduler:
             return "error"
         if token in sequence.stop_tokens or sequence.steering.complete:
             return "stop"
-        return "length" if self._tokens_left(sequence) == 0 else None
-
-    def _tokens_left(self, sequence: Sequence) -> int:
-        most = sequence.request.sampling.max_tokens or self._info.limit
-        return min(most - sequence.generated, self._info.limit - sequence.length)
-
-    def _goes_on(self, sequence: Sequence) -> bool:
-        """Whether a decode can be followed by another, which a runner may then start early."""
-        return (
-            sequence.lag == 1
-            and not sequence.steering.active
-            and self._tokens_left(sequence) > 1
-            and self._tiers.of(sequence.length + 1) == sequence.tier
-            and self._cache.grow(sequence.chain, ahead=1)
-        )
+        return "length" if sequence.tokens_left(self._info.limit) == 0 else None

@@ -2,12 +2,14 @@
 
 import secrets
 import time
+from array import array
 from dataclasses import dataclass, field
 
 from longreach_engine.cache.chain import Chain
 from longreach_engine.cache.levels import Restore
 from longreach_engine.messages import Logprobs, Request
 from longreach_engine.plan import Chunk, Draw, Scoring
+from longreach_engine.scheduling.lookup import Lookup
 from longreach_engine.scheduling.steering import Steering
 
 
@@ -20,6 +22,7 @@ class Sequence:
     stop_tokens: frozenset[int]
     steering: Steering
     scores: list[Logprobs] = field(default_factory=list)  # of the prompt's tokens, if it asks for them
+    lookup: Lookup = field(default_factory=Lookup)
     computed: int = 0  # tokens whose KV is written
     hits: dict[str, int] | None = None  # tokens from each level of the cache, at the first admission
     restore: Restore | None = None  # until it ends, the sequence holds pages but does not run
@@ -53,6 +56,13 @@ class Sequence:
         wanted = self.request.sampling.prompt_logprobs is not None
         return wanted and len(self.scores) < len(self.request.prompt) - 1
 
+    def tokens_left(self, limit: int) -> int:
+        return min((self.request.sampling.max_tokens or limit) - self.generated, limit - self.length)
+
+    def goes_on_with(self, chunk: Chunk) -> bool:
+        """Whether a guessed chunk turned out to be this sequence's next decode."""
+        return self.computed == chunk.start and self.chain.tokens[chunk.start :] == chunk.tokens
+
     def chunk(self, count: int, goes_on: bool) -> Chunk:
         """`goes_on` says that the token drawn after this chunk will have a slot, and be decoded there."""
         tokens, ends = self.chain.tokens[self.computed : self.computed + count], count == self.lag
@@ -71,6 +81,20 @@ class Sequence:
             scoring,
             self.admitted,
         )
+
+    def guessed(self, tokens: list[int]) -> list[Chunk]:
+        return [
+            Chunk(
+                self.request.id,
+                array("i", [token]),
+                self.computed + ahead,
+                self.tier,
+                self.chain.pages[:],
+                self._draw(ahead),
+                guessed=True,
+            )
+            for ahead, token in enumerate(tokens, 1)
+        ]
 
     def _draw(self, ahead: int) -> Draw:
         sampling = self.request.sampling

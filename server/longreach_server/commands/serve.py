@@ -10,7 +10,7 @@ import uvloop
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from longreach_engine import Engine, EngineConfig, StartupError
-from longreach_engine.config import Device, DType, KernelChoice, KVType, RopeChoice
+from longreach_engine.config import Device, DType, KernelChoice, KVType, Quantization, RopeChoice, Speculation
 from longreach_engine.launching import follow_unless_first
 from longreach_server.commands.options import failing_plainly
 
@@ -58,6 +58,12 @@ def serve(
     adapter: Annotated[str | None, _flag("adapter", "The folder of a PEFT adapter to merge.")] = None,
     device: Annotated[Device, _flag("device", "Where the model runs.")] = "auto",
     dtype: Annotated[DType, _flag("dtype", "The type of weights and KV; auto is bfloat16.")] = "auto",
+    quantize: Annotated[
+        Quantization, _flag("quantize", "Keep weights in 8 bits, for quicker decoding.")
+    ] = "none",
+    speculation: Annotated[
+        Speculation, _flag("speculation", "Whether to guess tokens from the context.")
+    ] = "lookup",
     kernels: Annotated[KernelChoice, _flag("kernels", "auto takes the fastest that can run.")] = "auto",
     threads: Annotated[
         int | None, _flag("threads", "CPU threads for each rank.", show_default="usable cores")
@@ -109,6 +115,8 @@ def serve(
             adapter=adapter,
             device=device,
             dtype=dtype,
+            quantize=quantize,
+            speculation=speculation,
             kernels=kernels,
             threads=threads,
             context_parallel=context_parallel,

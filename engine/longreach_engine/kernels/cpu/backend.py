@@ -13,7 +13,7 @@ from longreach_engine.config import PAGE_SIZE, ModelShape
 from longreach_engine.kernels.batch import Batch, Spans
 from longreach_engine.kernels.cpu.attention import attend
 from longreach_engine.kernels.cpu.instructions import LANES
-from longreach_engine.kernels.cpu.linear import ADD, GELU, PANEL, REPLACE, SILU, linear, normalize
+from longreach_engine.kernels.cpu.linear import ADD, GELU, PANEL, REPLACE, SILU, Weights, linear, normalize
 from longreach_engine.kernels.cpu.memory import Arena, BFloats, Floats, make_resident
 from longreach_engine.kernels.cpu.pages import MAX_HEAD_SIZE, RUN_PAGES, Pages, rotate_and_store
 from longreach_engine.kernels.cpu.tasks import plan_tasks
@@ -48,8 +48,8 @@ def misfit(shape: ModelShape) -> str | None:
 
 @dataclass(frozen=True, slots=True)
 class _Linear:
-    weights: BFloats
-    bias: Floats
+    weights: Weights
+    affine: Floats
     norm: Floats
     epsilon: float
     ending: int
@@ -57,11 +57,17 @@ class _Linear:
     threads: int
 
     def into(self, x: Floats, out: Floats) -> Floats:
-        linear(x, self.norm, self.epsilon, self.weights, self.bias, self.ending, out, self.threads)
+        linear(x, self.norm, self.epsilon, self.weights, self.affine, self.ending, out, self.threads)
         return out
 
     def apply(self, x: Floats) -> Floats:
         return self.into(x, np.empty((len(x), self.outputs), np.float32))
+
+
+def _in_panels(rows: torch.Tensor, span: int) -> torch.Tensor:
+    if padding := -len(rows) % span:
+        rows = torch.cat([rows, rows.new_zeros(padding, *rows.shape[1:])])
+    return rows.reshape(-1, span, *rows.shape[1:])
 
 
 def _normed(gains: Floats, epsilon: float, add: bool, x: Floats, out: Floats) -> Floats:
@@ -181,11 +187,9 @@ class NumbaKernels:
         gains = norm.weight.numpy()
         return lambda qkv: _normed(gains, norm.epsilon, False, qkv, qkv)
 
-    def vocabulary(
-        self, embedding: torch.Tensor, head: torch.Tensor | None, norm: Norm
-    ) -> Vocabulary[Floats]:
+    def vocabulary(self, embedding: torch.Tensor, head: Dense | None, norm: Norm) -> Vocabulary[Floats]:
         table = self._pack([Dense(embedding)], norm, REPLACE)
-        scorer = table if head is None else self._pack([Dense(head)], norm, REPLACE)
+        scorer = table if head is None else self._pack([head], norm, REPLACE)
         size, width = embedding.shape
 
         def embed(tokens: np.ndarray) -> Floats:
@@ -202,19 +206,26 @@ class NumbaKernels:
         outputs, inputs = parts[0].weight.shape
         span = PANEL // len(parts)
         panels = -(-outputs // span)
-        padding = panels * span - outputs
-        weights = self._arena.take(panels, inputs // 2, PANEL, 2)
-        pairs = torch.from_numpy(weights.view(np.int32)).view(panels, inputs // 2, len(parts), span)
-        bias = torch.zeros(panels, len(parts), span)
+        dtype, pair = (torch.bfloat16, torch.int32) if parts[0].scales is None else (torch.int8, torch.int16)
+        space = self._arena.take(panels, inputs // 2, PANEL, dtype.itemsize)
+        pairs = torch.from_numpy(space).view(pair).view(panels, inputs // 2, len(parts), span)
+        affine = torch.zeros(2, panels, len(parts), span)
         for index, part in enumerate(parts):
-            source = part.weight.bfloat16().contiguous().view(torch.int32)
-            if padding:
-                source = torch.nn.functional.pad(source, (0, 0, 0, padding))
-            pairs[:, :, index] = source.view(panels, span, -1).transpose(1, 2)
-            if part.bias is not None:
-                bias[:, index] = torch.nn.functional.pad(part.bias, (0, padding)).view(panels, span)
+            scales = torch.ones(outputs) if part.scales is None else part.scales
+            bias = torch.zeros(outputs) if part.bias is None else part.bias
+            pairs[:, :, index] = _in_panels(part.weight.to(dtype).contiguous().view(pair), span).transpose(
+                1, 2
+            )
+            affine[0, :, index], affine[1, :, index] = _in_panels(scales, span), _in_panels(bias, span)
+        weights = space if dtype == torch.bfloat16 else space.view(np.int8)
         gain = np.empty(0, np.float32) if norm is None else norm.weight.float().numpy().copy()
         epsilon = 0.0 if norm is None else norm.epsilon
         return _Linear(
-            weights, bias.flatten().numpy(), gain, epsilon, ending, outputs + -outputs % LANES, self._threads
+            weights,
+            affine.flatten(1).numpy(),
+            gain,
+            epsilon,
+            ending,
+            outputs + -outputs % LANES,
+            self._threads,
         )

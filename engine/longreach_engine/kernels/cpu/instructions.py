@@ -46,7 +46,15 @@ def store(builder: ir.IRBuilder, pointer: ir.Value, value: ir.Value) -> None:
 
 def prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
     read, second_level, data = I32(0), I32(2), I32(1)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, read, second_level, data)
+    call(
+        builder,
+        "llvm.prefetch.p0",
+        ir.VoidType(),
+        builder.bitcast(pointer, I32.as_pointer()),
+        read,
+        second_level,
+        data,
+    )
 
 
 def splat(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
@@ -87,6 +95,18 @@ def to_bfloat16_twice(builder: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Val
         return call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", ir.VectorType(_BFLOAT, 2 * LANES), y, x)
     order = ir.VectorType(I32, 2 * LANES)(list(range(2 * LANES)))
     return builder.shuffle_vector(to_bfloat16(builder, x), to_bfloat16(builder, y), order)
+
+
+def load_int8_pairs(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
+    """A pair of int8 values for each lane, as bfloat16, which holds them exactly."""
+    if AVX512_BF16:
+        halves = (builder.gep(builder.bitcast(pointer, BYTES.as_pointer()), [I32(half)]) for half in range(2))
+        x, y = (builder.sitofp(load(builder, half, BYTES), FLOATS) for half in halves)
+        return builder.bitcast(to_bfloat16_twice(builder, x, y), PAIRS)
+    both = builder.sext(load(builder, pointer, HALVES), PAIRS)
+    numbers = builder.ashr(builder.shl(both, PAIRS(24)), PAIRS(24)), builder.ashr(both, PAIRS(8))
+    first, second = (builder.bitcast(builder.sitofp(each, FLOATS), PAIRS) for each in numbers)
+    return builder.or_(builder.lshr(first, PAIRS(16)), second)
 
 
 def _first_of_pair(builder: ir.IRBuilder, pairs: ir.Value) -> ir.Value:

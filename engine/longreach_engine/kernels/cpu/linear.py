@@ -1,14 +1,16 @@
 """Linear layers, fused with the norm before them and the activation or residual sum after.
 
-Weights are [panel][input pair][PANEL outputs][2] in bfloat16, so that a thread reads its share as
-one forward stream. Widths are multiples of 16, and outputs are padded to whole panels. A gated
+Weights are [panel][input pair][PANEL outputs][2] in bfloat16 or int8, so that a thread reads its
+share as one forward stream. Widths are multiples of 16, and outputs are padded to whole panels. A gated
 layer's panel holds 32 gate outputs and then their 32 up outputs.
 """
 
 import math
+from typing import TypeAlias
 
 import numpy as np
 from numba import prange
+from numpy.typing import NDArray
 
 from longreach_engine.kernels.cpu.compiler import kernel, routine
 from longreach_engine.kernels.cpu.instructions import LANES
@@ -17,16 +19,21 @@ from longreach_engine.kernels.cpu.product import TILE_ROWS, multiply
 from longreach_engine.kernels.cpu.vectors import (
     Pointer,
     address,
+    as_bytes,
     as_int,
     exp2,
     lane_sum,
     load,
+    prefetch,
     scratch,
     splat,
     store,
     store_bfloat16,
+    widen,
 )
 from longreach_engine.kernels.interface import SIGMOID_TERMS
+
+Weights: TypeAlias = BFloats | NDArray[np.int8]
 
 PANEL = 64
 REPLACE, ADD, SILU, GELU = range(4)  # what becomes of the product; the last two gate it
@@ -36,7 +43,7 @@ _BLOCK_ROWS = 16 * TILE_ROWS
 _OWN_ROWS = 4 * TILE_ROWS
 _BLOCK_STEPS = 96  # 24 KiB of weights, which stay in the first-level cache for a block's rows
 _LEAD_STEPS = 32  # how far ahead to fetch weights that are read only once
-_TOTALS = _BLOCK_ROWS * PANEL
+_TOTALS, _BLOCK_WEIGHTS = _BLOCK_ROWS * PANEL, _BLOCK_STEPS * 2 * PANEL
 _SILU, _GELU = (tuple(-math.log2(math.e) * term for term in SIGMOID_TERMS[name]) for name in ("silu", "gelu"))
 
 
@@ -77,18 +84,18 @@ def _round_row(x: Floats, norm: Floats, epsilon: float, rounded: BFloats, row: i
 
 @routine
 def _finish_block(
-    totals: Pointer, bias: Floats, ending: int, out: Floats, row: int, rows: int, panel: int
+    totals: Pointer, affine: Floats, ending: int, out: Floats, row: int, rows: int, panel: int
 ) -> None:
     width = out.shape[1]
     span = PANEL // 2 if ending >= SILU else PANEL
     slope, curve = _SILU if ending == SILU else _GELU
-    offsets = address(bias) + panel * PANEL
+    scales, offsets = address(affine[0]) + panel * PANEL, address(affine[1]) + panel * PANEL
     for index in range(rows):
         source, target = totals + index * PANEL, address(out) + ((row + index) * width + panel * span)
         for at in range(0, min(span, width - panel * span), LANES):
-            value = load(source + at) + load(offsets + at)
+            value = load(source + at) * load(scales + at) + load(offsets + at)
             if ending >= SILU:
-                up = load(source + (span + at)) + load(offsets + (span + at))
+                up = load(source + (span + at)) * load(scales + (span + at)) + load(offsets + (span + at))
                 value = value * up / (exp2(value * (value * curve * value + slope)) + 1.0)
             elif ending == ADD:
                 value = value + load(target + at)
@@ -96,12 +103,20 @@ def _finish_block(
 
 
 @routine
+def _widen(source: Pointer, count: int, target: Pointer) -> None:
+    for at in range(0, count, 4 * LANES):
+        prefetch(source + (count + at))
+        widen(source + at, target + at)
+        widen(source + (at + 2 * LANES), target + (at + 2 * LANES))
+
+
+@routine
 def _multiply_share(
-    x: BFloats, weights: BFloats, bias: Floats, ending: int, out: Floats, thread: int, threads: int
+    x: BFloats, weights: Weights, affine: Floats, ending: int, out: Floats, thread: int, threads: int
 ) -> None:
     """One thread's even share of the work, listed by block of rows, then by panel."""
     (rows, width), (panels, pairs) = x.shape, weights.shape[:2]
-    totals = scratch(_TOTALS, np.float32)
+    totals, widened = scratch(_TOTALS, np.float32), scratch(_BLOCK_WEIGHTS, np.uint16)
     # With a block for each thread, threads keep to their own rows and trade no cache lines.
     blocks = 1 if rows < _OWN_ROWS * threads else threads * -(-rows // (_BLOCK_ROWS * threads))
     blocks = max(blocks, -(-rows // _BLOCK_ROWS))
@@ -113,11 +128,15 @@ def _multiply_share(
             steps = min(_BLOCK_STEPS, pairs - step)
             left = address(x) + (row * width + 2 * step)
             right = address(weights) + (panel * pairs + step) * 2 * PANEL
-            upcoming = right + (_LEAD_STEPS if height <= TILE_ROWS else steps) * 2 * PANEL
-            multiply(
-                (totals, PANEL), (left, width), (right, 2 * PANEL), (height, PANEL, steps), step > 0, upcoming
-            )
-        _finish_block(totals, bias, ending, out, row, height, panel)
+            size = height, PANEL, steps
+            if weights.itemsize == 1 and height > TILE_ROWS:  # widen once, and not for each strip of rows
+                _widen(as_bytes(right), steps * 2 * PANEL, widened)
+                multiply((totals, PANEL), (left, width), (widened, 2 * PANEL), size, step > 0, widened)
+            else:
+                lead = 2 * _LEAD_STEPS // weights.itemsize if height <= TILE_ROWS else steps
+                upcoming = right + lead * 2 * PANEL
+                multiply((totals, PANEL), (left, width), (right, 2 * PANEL), size, step > 0, upcoming)
+        _finish_block(totals, affine, ending, out, row, height, panel)
 
 
 @kernel
@@ -125,13 +144,16 @@ def linear(
     x: Floats,
     norm: Floats,
     epsilon: float,
-    weights: BFloats,
-    bias: Floats,
+    weights: Weights,
+    affine: Floats,
     ending: int,
     out: Floats,
     threads: int,
 ) -> None:
-    """x: [rows, inputs]; norm: [inputs] or empty; bias: [panels * PANEL]; out: [rows, outputs]."""
+    """x: [rows, inputs]; norm: [inputs] or empty; out: [rows, outputs].
+
+    affine: [2, panels * PANEL], each output's scale and bias.
+    """
     rounded = np.empty(x.shape, np.uint16)
     if len(x) < FEW_ROWS:
         for row in range(len(x)):
@@ -140,4 +162,4 @@ def linear(
         for row in prange(len(x)):
             _round_row(x, norm, epsilon, rounded, as_int(row))
     for thread in prange(threads):
-        _multiply_share(rounded, weights, bias, ending, out, as_int(thread), threads)
+        _multiply_share(rounded, weights, affine, ending, out, as_int(thread), threads)

@@ -2,9 +2,10 @@
 
     out[row, column] (+)= sum over step of left[row, step] · right[step, column]
 
-`out` is float32. Each element of `left` and `right` is a pair of bfloat16 values. A matrix is a
-pointer and the distance between its rows, in the pointer's own units. Every output is summed in
-step order whatever the row count, so a row's result never depends on its neighbours.
+`out` is float32. Each element of `left` and `right` is a pair of bfloat16 values; `right` may
+have int8 values instead. A matrix is a pointer and the distance between its rows, in the pointer's
+own units. Every output is summed in step order whatever the row count, so a row's result never
+depends on its neighbours.
 """
 
 from typing import Any, TypeAlias
@@ -33,11 +34,15 @@ def _tile_widths(rows: int) -> list[int]:
 def _emit_tile(builder: ir.IRBuilder, rows: int, width: int, column: ir.Value, operands: Any) -> None:
     """One tile: its totals stay in registers while the loop runs over all the steps."""
     out, left, right, ahead = (cgutils.unpack_tuple(builder, matrix) for matrix in operands[:4])
-    steps, add = operands[-2:]
+    (steps, add), narrow = operands[-2:], right[0].type.pointee == ir.IntType(8)
 
     def element(matrix: list[ir.Value], row: ir.Value, offset: ir.Value) -> ir.Value:
         start = builder.gep(matrix[0], [builder.mul(row, matrix[1])])
-        return builder.gep(builder.bitcast(start, isa.I32.as_pointer()), [offset])
+        pair = isa.I16 if start.type.pointee == ir.IntType(8) else isa.I32
+        return builder.gep(builder.bitcast(start, pair.as_pointer()), [offset])
+
+    def load_right(place: ir.Value) -> ir.Value:
+        return isa.load_int8_pairs(builder, place) if narrow else isa.load(builder, place, isa.PAIRS)
 
     offsets = [builder.add(column, _INDEX(vector * LANES)) for vector in range(width)]
     homes = [element(out, _INDEX(row), offset) for row in range(rows) for offset in offsets]
@@ -48,13 +53,13 @@ def _emit_tile(builder: ir.IRBuilder, rows: int, width: int, column: ir.Value, o
     with cgutils.for_range(builder, steps) as loop:
         with builder.if_then(builder.icmp_signed("==", loop.index, builder.load(due))):
             builder.store(builder.add(loop.index, turns), due)
-            for offset in offsets:
+            for offset in offsets[:: 1 + narrow]:
                 isa.prefetch(builder, element(upcoming, loop.index, offset))
         sums = isa.add_outer_product(
             builder,
             [[builder.load(total) for total in totals[row * width :][:width]] for row in range(rows)],
             [isa.splat(builder, builder.load(element(left, _INDEX(row), loop.index))) for row in range(rows)],
-            [isa.load(builder, element(right, loop.index, offset), isa.PAIRS) for offset in offsets],
+            [load_right(element(right, loop.index, offset)) for offset in offsets],
         )
         for value, total in zip((value for row in sums for value in row), totals, strict=True):
             builder.store(value, total)

@@ -1,6 +1,6 @@
 """The kernel interface on Triton and cuBLAS. Rows are tensors in the model's type."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from longreach_engine.config import Experts, ModelShape
 from longreach_engine.kernels.experts import route
+from longreach_engine.kernels.gpu import quantized
 from longreach_engine.kernels.gpu.experts import Picks
 from longreach_engine.kernels.gpu.memory import DeviceMemory
 from longreach_engine.kernels.gpu.rowwise import gate as apply_gate
@@ -48,7 +49,7 @@ class TritonKernels(TorchLayers):
         return lambda x: apply_gate(both(x), activation)
 
     def residual_projection(self, dense: Dense) -> Callable[[Tensor, Tensor], Tensor]:
-        if dense.bias is not None:
+        if dense.bias is not None or dense.scales is not None:
             return super().residual_projection(dense)
         weight = self._keep(dense.weight).T
         return lambda x, residual: residual.addmm_(x, weight)
@@ -64,12 +65,9 @@ class TritonKernels(TorchLayers):
         self, router: Dense, mlps: Iterator[Mlp], norm: Norm, experts: Experts, activation: Activation
     ) -> Callable[[Tensor], Tensor]:
         normed, score, hidden = self._norm(norm), self._linear(router), self._shape.hidden
-        gate_up = torch.empty(
-            experts.count, 2 * experts.width, hidden, dtype=self._dtype, device=self._device
-        )
-        down = gate_up.new_empty(experts.count, hidden, experts.width)
-        for index, mlp in enumerate(mlps):
-            gate_up[index], down[index] = Dense.stack([mlp.gate, mlp.up]).weight, mlp.down.weight
+        halves = [((mlp.gate, mlp.up), mlp.down) for mlp in mlps]
+        gate_up = self._side_by_side([part for both, _ in halves for part in both])
+        down = self._side_by_side([part for _, part in halves])
 
         def mix(residual: Tensor) -> Tensor:
             shares, chosen = route(score(x := normed(residual)), experts)
@@ -82,6 +80,17 @@ class TritonKernels(TorchLayers):
     def kv_memory(self, pages: int, grouping: Grouping | None = None) -> DeviceMemory:
         slots = Slots(self._shape, pages, self._dtype, self._quantized_kv, self._device)
         return DeviceMemory(self._shape, slots, self._rows, self._tilings, grouping)
+
+    def _multiply_quantized(self, weight: Tensor, scales: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+        if len(x) <= quantized.MOST_ROWS:
+            return quantized.multiply(x, weight, scales, bias)
+        return super()._multiply_quantized(weight, scales, bias, x)
+
+    def _side_by_side(self, layers: Sequence[Dense]) -> Dense:
+        """The experts' layers on the device, as one."""
+        weight = torch.cat([self._keep(layer.weight) for layer in layers])
+        scales = [layer.scales for layer in layers if layer.scales is not None]
+        return Dense(weight, None, torch.cat(scales).to(self._device) if scales else None)
 
     def _norm(self, norm: Norm) -> Callable[[Tensor], Tensor]:
         normalize = self._normalizer(norm)

@@ -9,12 +9,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from longreach_engine.kernels.gpu.quantized import multiply_tile
+from longreach_engine.kernels.interface import Dense
+
 _COLUMNS = 64
 
 
 @triton.jit
 def _multiply_picks(
-    x: tl.tensor, weights: tl.tensor, order: tl.tensor, edges: tl.tensor, out: tl.tensor,
+    x: tl.tensor, weights: tl.tensor, scales: tl.tensor, order: tl.tensor, edges: tl.tensor, out: tl.tensor,
     PICKS_PER_ROW: tl.constexpr, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -31,14 +34,8 @@ def _multiply_picks(
     )
     real = places < tl.load(edges + expert + 1)
     picks, columns = tl.load(order + places, real, 0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    left = x + (picks // PICKS_PER_ROW * INPUTS)[:, None]
-    right = weights + ((expert * OUTPUTS + columns) * INPUTS)[None, :]
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for first in range(0, INPUTS, DEPTH):
-        depth = first + tl.arange(0, DEPTH)
-        rows = tl.load(left + depth[None, :], depth[None, :] < INPUTS, 0.0)
-        block = tl.load(right + depth[:, None], (depth[:, None] < INPUTS) & (columns[None, :] < OUTPUTS), 0.0)
-        total = tl.dot(rows, block, total, input_precision="ieee")
+    left, outputs = x + picks // PICKS_PER_ROW * INPUTS, expert * OUTPUTS + columns
+    total = multiply_tile(left, weights, scales, outputs, columns < OUTPUTS, INPUTS, DEPTH)
     tl.store(
         out + picks[:, None] * OUTPUTS + columns[None, :], total, real[:, None] & (columns[None, :] < OUTPUTS)
     )
@@ -52,13 +49,14 @@ class Picks:
             by_expert, torch.arange(experts + 1, device=chosen.device), out_int32=True
         )
 
-    def multiply(self, x: Tensor, weights: Tensor) -> Tensor:
+    def multiply(self, x: Tensor, layers: Dense) -> Tensor:
         """`x` has a row for each token, or for each pick. The result has one for each pick."""
-        picks, (experts, outputs, inputs) = len(self._order), weights.shape
+        picks, experts = len(self._order), len(self._edges) - 1
+        outputs, inputs = len(layers.weight) // experts, layers.weight.shape[1]
         out, rows = x.new_empty(picks, outputs), 16 if picks <= 16 * experts else 64
         if picks:
             _multiply_picks[picks // rows + min(experts, picks), triton.cdiv(outputs, _COLUMNS)](
-                x, weights, self._order, self._edges, out, picks // len(x), experts,
+                x, layers.weight, layers.scales, self._order, self._edges, out, picks // len(x), experts,
                 triton.next_power_of_2(experts), outputs, inputs, rows, _COLUMNS, 128 // x.itemsize,
             )  # fmt: skip
         return out
