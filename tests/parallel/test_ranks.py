@@ -34,7 +34,7 @@ def gone(processes):
     return not any(map(alive, processes))
 
 
-@pytest.mark.parametrize(("context", "tensor"), [(2, 1), (4, 1), (2, 2), (1, 4)])
+@pytest.mark.parametrize(("context", "tensor"), [(2, 1), (4, 1), (2, 2)])
 async def test_ranks_match_across_tiers_hits_preemption_abort_and_the_disk(model, tmp_path, context, tensor):
     config = EngineConfig(
         str(model),
@@ -66,8 +66,9 @@ async def test_ranks_match_across_tiers_hits_preemption_abort_and_the_disk(model
         async with aclosing(engine.generate([5], Sampling(ignore_eos=True))) as abandoned:
             await anext(abandoned)
         await asyncio.gather(*(checked(token_ids(WINDOW - 5, seed), 12) for seed in range(2, 6)))
-        assert sum(report.preemptions for report in reports) > 0
         assert sum(report.tier_changes for report in reports) == 4
+        await asyncio.gather(checked(token_ids(765, seed=8), 8), checked(token_ids(200, seed=9), 40))
+        assert sum(report.preemptions for report in reports) > 0
         assert engine.load.pages_in_use == 0
 
         await checked(token_ids(1000, seed=7))

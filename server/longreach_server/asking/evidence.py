@@ -16,7 +16,7 @@ _WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
 # Prose ends its own sentences. Code and logs are cut at a line's end, and what has none at a space.
 _TITLE = r"(?<!\b[A-Z])(?<!\b[A-Z][a-z])(?<!\bMrs)"
 _SENTENCE = re.compile(
-    rf"\S(?:.{{0,300}}?(?:{_TITLE}(?:{SENTENCE_END})|\n[ \t]*\n)|[^\n]{{0,300}}(?:\s|\Z)|.{{0,300}})",
+    rf"\S(?:.{{0,300}}?(?:{_TITLE}(?:{SENTENCE_END})|\n[ \t]*\n|\Z)|[^\n]{{0,300}}(?:\s|\Z)|.{{0,300}})",
     re.DOTALL,
 )
 
