@@ -6,7 +6,7 @@ import signal
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -33,6 +33,9 @@ def joined(config: EngineConfig, report: Callable[[str], None]) -> Iterator[tupl
     leads_here = not under_torchrun() and _MEETING_FILE not in os.environ
     if leads_here:
         _start_followers(config)
+    # gloo's threads inherit this. One that woke by preempting a sender would spin on the sender's lock.
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     meeting = os.environ.get(_MEETING_FILE)
     try:
         distributed.init_process_group(

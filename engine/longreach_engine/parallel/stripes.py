@@ -128,23 +128,29 @@ class _Step:
         return attend
 
     def _passing_queries(self, shares: list[Spans]) -> Attention:
-        """Queries visit the stripes. Each rank's results travel back while the next are computed."""
+        """Queries visit the stripes. Half of a rank's own work hides their journey, and half the results'."""
         group, heads, size = self._group, self._shape.heads, self._shape.head_size
         counts, stripe = [int(share.counts.sum()) for share in shares], Stripe(group.index, group.size)
-        attentions = [self._memory.stripe_attention(share, stripe) for share in shares]
+        attentions = {rank: self._memory.stripe_attention(shares[rank], stripe) for rank in group.others}
+        own = shares[group.index]
+        in_first = own.counts.cumsum() - own.counts / 2 <= counts[group.index] / 2
+        first, second = (self._memory.stripe_attention(_only(own, half), stripe) for half in (in_first, ~in_first))
+        middle = int(own.counts[in_first].sum())
 
         def attend(layer: int, queries: Tensor) -> Attended:
             visitors = {rank: queries.new_empty(counts[rank], heads * size) for rank in group.others}
             arrival = group.exchange(dict.fromkeys(visitors, queries), visitors)
-            own = attentions[group.index](layer, queries, None)
+            halves = [first(layer, queries[:middle], None)]
             arrival()
             returns, waits = [], []
             for guest, host in zip(group.others, reversed(group.others), strict=True):
                 result = torch.cat(attentions[guest](layer, visitors[guest], None), dim=2)
                 returns.append(result.new_empty(len(queries), heads, size + 1))
                 waits.append(group.exchange({guest: result}, {host: returns[-1]}))
+            halves.append(second(layer, queries[middle:], None))
             for wait in waits:
                 wait()
-            return reduce(merge, (Attended(*each.split([size, 1], dim=2)) for each in returns), own)
+            here = Attended(*map(torch.cat, zip(*halves, strict=True)))
+            return reduce(merge, (Attended(*each.split([size, 1], dim=2)) for each in returns), here)
 
         return attend
