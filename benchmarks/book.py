@@ -13,20 +13,28 @@ from pathlib import Path
 
 from harness import COMMAND, LARGER, serving
 
-FACTS = [  # a sentence, a question, and the answers to draw from
+FACTS = [  # a sentence, a question, and the answers to draw from; `ask` was tuned on others
     (
-        "The gardener keeps the spare key in a {}.",
-        "Where does the gardener keep the spare key?",
-        "teapot boot drum",
+        "The coachman hid his savings inside a {}.",
+        "Where did the coachman hide his money?",
+        "violin clock pillow",
     ),
-    ("The combination of the safe is {}.", "What is the combination of the safe?", "48213 90517 26784"),
+    ("The password for the cellar door is {}.", "Which password opens the cellar?", "48213 90517 26784"),
     (
-        "The cook's parrot was called {}.",
-        "What was the name of the cook's parrot?",
-        "Biscuit Admiral Juniper",
+        "The miller's oldest donkey answered to {}.",
+        "What was the miller's donkey called?",
+        "Pepper Admiral Juniper",
     ),
-    ("The new bridge had been painted {}.", "What colour was the bridge?", "purple orange yellow"),
-    ("The vicar's brother had sailed to {}.", "Where did the vicar's brother go?", "Peru Iceland Madagascar"),
+    (
+        "That year the lighthouse was lit with {} oil.",
+        "What did the lighthouse burn?",
+        "walnut herring linseed",
+    ),
+    (
+        "The apothecary's niece was born in {}.",
+        "Where is the niece of the apothecary from?",
+        "Peru Iceland Malta",
+    ),
 ]
 
 if __name__ == "__main__":
@@ -46,6 +54,6 @@ if __name__ == "__main__":
             (first, last), line = report["sources"][0]["lines"], text.count("\n", 0, text.index(sentence)) + 1
             print(
                 f"{time.perf_counter() - started:.0f} s; found {answer.lower() in report['answer'].lower()}; "
-                f"cited lines {first}-{last} for {line}: {report['answer']!r}",
+                f"cited lines {first}-{last} for {line}: {report['answer'][:200]!r}",
                 flush=True,
             )

@@ -134,7 +134,9 @@ class _Step:
         attentions = {rank: self._memory.stripe_attention(shares[rank], stripe) for rank in group.others}
         own = shares[group.index]
         in_first = own.counts.cumsum() - own.counts / 2 <= counts[group.index] / 2
-        first, second = (self._memory.stripe_attention(_only(own, half), stripe) for half in (in_first, ~in_first))
+        first, second = (
+            self._memory.stripe_attention(_only(own, half), stripe) for half in (in_first, ~in_first)
+        )
         middle = int(own.counts[in_first].sum())
 
         def attend(layer: int, queries: Tensor) -> Attended:

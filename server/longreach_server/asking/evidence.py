@@ -11,6 +11,7 @@ from collections import Counter
 from longreach_server.asking.chunks import SENTENCE_END
 from longreach_server.asking.shelf import Span
 
+_EITHER = 0.25  # of the support is for having the words of one side alone
 _UNSPACED = r"\u0e00-\u0eff\u3040-\u9fff"  # scripts in which each character has to stand for a word
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
 # Prose ends its own sentences. Code and logs are cut at a line's end, and what has none at a space.
@@ -37,18 +38,17 @@ class Evidence:
         return max(self.supports(self._sentences[first:stop], answer).items(), key=lambda pair: pair[1])[0]
 
     def supports(self, sentences: list[Span], answer: str) -> dict[Span, float]:
-        """From 0 to 1: half for the question's words that a sentence has, and half for the answer's own."""
-        weights = self._weights(self._asked) | self._weights(_words(answer) - self._asked)
-        return {
-            (start, stop): math.fsum(
-                weights[word] for word in _words(self._text[start:stop]) & weights.keys()
-            )
-            for start, stop in sentences
-        }
+        """From 0 to 1: high where a sentence has both the question's words and the answer's own."""
+        sides, found = (self._weights(self._asked), self._weights(_words(answer) - self._asked)), {}
+        for start, stop in sentences:
+            words = _words(self._text[start:stop])
+            asked, said = (math.fsum(side[word] for word in words & side.keys()) for side in sides)
+            found[start, stop] = (1 - _EITHER) * math.sqrt(asked * said) + _EITHER * (asked + said) / 2
+        return found
 
     def _weights(self, words: set[str]) -> dict[str, float]:
         rarities = {
             word: math.log(1 + len(self._sentences) / (1 + self._counts[word])) ** 2 for word in words
         }
-        total = 2 * math.fsum(rarities.values())
+        total = math.fsum(rarities.values())
         return {word: rarity / total for word, rarity in rarities.items()}

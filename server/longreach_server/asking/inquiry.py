@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
+from typing import NamedTuple
 
 from longreach_server.asking.chunks import split
 from longreach_server.asking.evidence import Evidence
@@ -14,9 +15,19 @@ Watch = Callable[
 ]  # passes replies on, given a stage and their number
 
 _ASK_WHOLE = "\n\nAnswer from the text above.\nQuestion: {}"
-_ASK_CHUNK = "\n\nAnswer briefly from the text above, or say that it does not tell.\nQuestion: {}"
-_ASK_NOTES = "\n\nThese are notes on parts of a long text. Answer from those that are relevant.\nQuestion: {}"
+_ASK_CHUNK = "\n\nAnswer briefly from the text above.\nQuestion: {}"
+_COMBINE = (
+    "First impressions from parts of a text, which may be wrong:\n{}\n\nPassages:\n{}\n\n"
+    "Answer briefly from the above, trusting the passages most.\nQuestion: {}"
+)
+_DIRECT = 0.4  # the support of a sentence that seems to answer the question outright
+_WEAK = 0.5  # of the best note's support
 _NO_THINKING: Json = {"chat_template_kwargs": {"enable_thinking": False}}  # it would use up a short reply
+
+
+class _Note(NamedTuple):
+    sentence: Span
+    answer: str
 
 
 @dataclass(frozen=True)
@@ -46,13 +57,13 @@ class Inquiry:
             raise CommandError(f"--chunk-tokens may be at most {remote.limit * 3 // 4:,} on this server.")
         self._remote, self._shelf, self._question, self._watch = remote, shelf, question, watch
         self._room, self._reply, self._concurrency = window * 3 // 4, window // 8, concurrency
-        if (asked := remote.count(_ASK_NOTES.format(question))) > self._reply:
+        if (asked := remote.count(_ASK_CHUNK.format(question))) > self._reply:
             raise CommandError(f"The question takes {asked:,} tokens, but there is room for {self._reply:,}.")
         self.chunks = [next(split(shelf.text, chunk_tokens or self._room, self._count))]
         if self.chunks[0][1] < len(shelf.text):
             self.chunks = list(split(shelf.text, chunk_tokens or window // 2, self._count))
         self._evidence = Evidence(shelf.text, question)
-        self._found: list[tuple[Span, str]] = []
+        self._found: list[_Note] = []
 
     def answer(self) -> Iterator[str]:
         """Yields the final answer as it is written."""
@@ -62,7 +73,7 @@ class Inquiry:
 
     def sources(self, answer: str) -> list[Source]:
         """One for each chunk, the best support first."""
-        found = self._found or [(self._evidence.best(self.chunks[0], answer), answer)]
+        found = self._found or [_Note(self._evidence.best(self.chunks[0], answer), answer)]
         supports = self._evidence.supports([span for span, _ in found], answer)
         sources = (Source(self._shelf.excerpts(span)[0], said, supports[span]) for span, said in found)
         return sorted(sources, key=lambda source: -source.support)
@@ -71,30 +82,35 @@ class Inquiry:
         """Returns the prompt for the final answer."""
         prompts = [self._text(chunk) + _ASK_CHUNK.format(self._question) for chunk in self.chunks]
         answers = self._ask_all(prompts, "Reading")
-        self._found = [
-            (self._evidence.best(*pair), pair[1]) for pair in zip(self.chunks, answers, strict=True)
+        notes = self._found = [
+            _Note(self._evidence.best(chunk, answer), answer)
+            for chunk, answer in zip(self.chunks, answers, strict=True)
         ]
-        notes = self._found
+        supports = {
+            note: self._evidence.supports([note.sentence], note.answer)[note.sentence] for note in notes
+        }
+        if (best := max(supports.values())) >= _DIRECT:
+            # A small model invents an answer for every chunk, and those would outvote the one that it found.
+            ranked = sorted(notes, key=supports.__getitem__)
+            notes = [note if supports[note] >= _WEAK * best else note._replace(answer="") for note in ranked]
         while len(groups := self._grouped(notes)) > 1:
-            answers = self._ask_all(list(map(self._combining, groups)), "Combining")
-            supports = (
-                self._evidence.supports([span for span, _ in group], answer)
-                for group, answer in zip(groups, answers, strict=True)
-            )
-            notes = [
-                (max(own, key=own.__getitem__), answer) for own, answer in zip(supports, answers, strict=True)
-            ]
-        return self._combining(groups[0])
+            notes = []
+            for group, answer in zip(
+                groups, self._ask_all(list(map(self._prompt, groups)), "Combining"), strict=True
+            ):
+                own = self._evidence.supports([note.sentence for note in group], answer)
+                notes.append(_Note(max(own, key=own.__getitem__), answer))
+        return self._prompt(notes)
 
-    def _grouped(self, notes: list[tuple[Span, str]]) -> list[list[tuple[Span, str]]]:
+    def _grouped(self, notes: list[_Note]) -> list[list[_Note]]:
         """Runs of notes that each fit a prompt."""
-        groups: list[list[tuple[Span, str]]] = []
-        room, bare = 0, self._remote.count(".") - 2  # the template's own tokens, less one for a separator
+        groups: list[list[_Note]] = []
+        room, bare = 0, self._remote.count(self._prompt([]))
         for note in notes:
-            size = self._remote.count(self._note(*note)) - bare
+            size = self._remote.count(self._prompt([note])) - bare + 4  # with the separators
             if size > room:
                 groups.append([])
-                room = self._room
+                room = self._room + self._reply - bare
             groups[-1].append(note)
             room -= size
         if len(groups) == len(notes) > 1:
@@ -111,12 +127,12 @@ class Inquiry:
         with ThreadPool(min(self._concurrency, len(prompts))) as pool:  # its threads do not delay Ctrl-C
             return list(self._watch(pool.imap(ask, prompts), stage, len(prompts)))
 
-    def _combining(self, notes: list[tuple[Span, str]]) -> str:
-        return "\n\n".join(self._note(*note) for note in notes) + _ASK_NOTES.format(self._question)
-
-    def _note(self, span: Span, answer: str) -> str:
-        quote = self._shelf.excerpts(span)[0]
-        return f"From {quote.place}: {' '.join(quote.text.split())}\nNote: {answer}"
+    def _prompt(self, notes: list[_Note]) -> str:
+        quotes = dict.fromkeys(self._shelf.excerpts(note.sentence)[0] for note in notes)
+        passages = "\n\n".join(f"{' '.join(quote.text.split())} ({quote.place})" for quote in quotes)
+        return _COMBINE.format(
+            "\n".join(dict.fromkeys(note.answer for note in notes if note.answer)), passages, self._question
+        )
 
     def _text(self, span: Span) -> str:
         return "\n\n".join(f"File: {each.file}\n\n{each.text}" for each in self._shelf.excerpts(span))

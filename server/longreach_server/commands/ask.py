@@ -40,7 +40,7 @@ def ask(
     console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 
     def watch(replies: Iterable[str], stage: str, count: int) -> Iterable[str]:
-        return track(replies, f"{stage} {count} parts", count, console=console)
+        return track(replies, stage, count, console=console)
 
     with failing_plainly():
         question = typer.format_filename(arguments[-1])  # bytes that are not UTF-8 cannot be sent
