@@ -40,6 +40,12 @@ def build_core(config: EngineConfig, model: Model, world: World = ALONE) -> Core
         granule, least_tokens = config.page_size, 2 * config.page_size
     cache = build_cache(config, model.info, runner.memory.pages, model.digest)
     clock = Clock(
-        model.shape, backend.kernels.balance, config.step_time, backend.step_tokens, granule, least_tokens
+        model.shape,
+        backend.kernels.balance,
+        config.step_time,
+        backend.step_tokens,
+        granule,
+        least_tokens,
+        model.runner.memory.shares_reads,
     )
     return Core(model.info, Scheduler(config, model.info, cache, clock), runner, cache)

@@ -4,10 +4,12 @@ import json
 import signal
 import sys
 import threading
+from contextlib import ExitStack
 
 from longreach_engine.config import EngineConfig
 from longreach_engine.errors import StartupError
 from longreach_engine.launching import under_torchrun
+from longreach_engine.plan import PageMemory
 
 
 def _report(words: str) -> None:
@@ -17,16 +19,20 @@ def _report(words: str) -> None:
 
 def serve(config: EngineConfig) -> None:
     from longreach_engine.loading import load_model
-    from longreach_engine.parallel.launch import joined
+    from longreach_engine.parallel.launch import joined, take_own_gpu
     from longreach_engine.parallel.pages import serve_pages
     from longreach_engine.parallel.steps import follow
 
-    with joined(config, _report) as (world, pulse):
+    def keep_pages(pages: PageMemory, device: str) -> None:
+        with pulse.watching():
+            if device == "cuda":
+                take_own_gpu()  # each thread has its own current device
+            serve_pages(pages, world.pages)
+
+    with joined(config, _report, ExitStack()) as (world, pulse):
         model = load_model(config, world)
         memory = model.runner.memory
-        threading.Thread(
-            target=pulse.watching()(serve_pages), args=(memory.pages, world.pages), daemon=True
-        ).start()
+        threading.Thread(target=keep_pages, args=(memory.pages, model.info.device), daemon=True).start()
         follow(model.decoder, memory, model.shape, world)
 
 

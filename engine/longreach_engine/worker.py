@@ -53,8 +53,7 @@ def serve(peer: socket.socket) -> None:
             if config.ranks > 1:
                 from longreach_engine.parallel.launch import joined
 
-                world, pulse = stack.enter_context(joined(config, report))
-                last_things.callback(pulse.end)
+                world, _ = stack.enter_context(joined(config, report, last_things))
             core = load_core(config, world)
             last_things.callback(core.cache.lower.flush, FLUSH_SECONDS)
             gc.freeze()  # a collection that walked torch's modules would stall a step
@@ -65,6 +64,7 @@ def serve(peer: socket.socket) -> None:
             threading.Event().wait()  # the client has gone, and `_listen` ends the process
     except StartupError as error:
         send(error)
+        last_things.close()
 
 
 if __name__ == "__main__":

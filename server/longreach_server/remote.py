@@ -40,8 +40,8 @@ class Remote:
             raise CommandError(f"{self.url}/{path} gave a reply without choices or usage.")
         return _uncut(reply)
 
-    def stream(self, prompt: str, **fields: Any) -> Iterator[str]:
-        """A greedy chat reply, as it is written."""
+    def stream(self, prompt: str, **fields: Any) -> Iterator[tuple[str, bool]]:
+        """A greedy chat reply as it is written: each piece, and whether the reply is cut short there."""
         url, body = f"{self.url}/chat/completions", self._body(prompt) | {"temperature": 0, "stream": True}
         with _reaching(url), self._http.stream("POST", url, json=body | fields) as response:
             if not response.is_success:
@@ -53,7 +53,8 @@ class Remote:
                 event = _uncut(json.loads(data)) if line.startswith("data:") else {}
                 if "error" in event:
                     raise CommandError(f"{url} failed in mid-reply: {event['error']}")
-                yield from (choice["delta"].get("content") or "" for choice in event.get("choices", []))
+                for choice in event.get("choices", []):
+                    yield choice["delta"].get("content") or "", choice.get("finish_reason") == "length"
         raise CommandError(f"{url} ended its reply early.")
 
     def count(self, prompt: str) -> int:
@@ -106,9 +107,9 @@ def _uncut(reply: Json) -> Json:
     return reply
 
 
-def text_of(reply: Json) -> str:
+def text_of(reply: Json, remedy: str = "Use --api completions.") -> str:
     choice = reply["choices"][0]
     message = choice.get("message", {})
     if not message.get("content") and (message.get("reasoning") or message.get("reasoning_content")):
-        raise CommandError("The model spends its reply on reasoning. Use --api completions.")
+        raise CommandError(f"The model spends its reply on reasoning. {remedy}")
     return str(choice.get("text") or message.get("content") or "")

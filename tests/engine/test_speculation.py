@@ -14,13 +14,13 @@ def total(driver, name):
     return sum(getattr(report, name) for report in driver.reports)
 
 
-def foresee(monkeypatch, sequences, seed=0):
+def foresee(monkeypatch, sequences, right=0.8):
     """Guess what these sequences have next, though now and then wrongly."""
-    rng = random.Random(seed)
+    rng = random.Random(0)
 
     def guesses(self, tokens, least_chance, most):
         known = next((each for each in sequences if each[: len(tokens)] == list(tokens)), [])
-        return [token if rng.random() < 0.8 else 7 for token in known[len(tokens) :][: min(most, 3)]]
+        return [token if rng.random() < right else 7 for token in known[len(tokens) :][: min(most, 3)]]
 
     monkeypatch.setattr(Lookup, "guesses", guesses)
 
@@ -50,8 +50,10 @@ def test_guessing_changes_no_sampled_reply_across_a_page_and_a_tier(tiny, backen
 def test_a_stop_token_among_right_guesses_ends_the_reply_there(tiny, monkeypatch):
     prompt = token_ids(20)
     reply = [each.token for each in Driver.load(tiny).run(prompt, 9)]
-    foresee(monkeypatch, [prompt + reply], seed=1)
-    outputs = Driver.load(tiny).run(prompt, 9, stop_token_ids=frozenset([reply[2]]))
+    foresee(monkeypatch, [prompt + reply], right=1)
+    driver = Driver.load(tiny)
+    outputs = driver.run(prompt, 9, stop_token_ids=frozenset([reply[2]]))
+    assert (total(driver, "guesses"), total(driver, "right_guesses")) == (3, 1)
     assert [each.token for each in outputs] == reply[:3]
 
 

@@ -31,6 +31,19 @@ def test_int8_linear_layers_match(rows):
     NUMBA.check_linear_layers(rows, 176, 208, quantization="int8")
 
 
+@pytest.mark.parametrize("rows", [1, 64])
+def test_packed_weights_are_exact_down_to_a_32768th_of_their_outputs_largest(rows):
+    ours, _ = NUMBA.backends()
+    weight = (
+        torch.randn(80, 64) * 2.0 ** torch.randint(-20, 1, (80, 64)) * torch.logspace(-9, 9, 80)[:, None]
+    ).bfloat16()
+    weight[3], weight[4, :9] = 0, 0
+    project = ours.projection(Dense(weight), None)
+    read = torch.cat([torch.from_numpy(project(each.numpy())) for each in torch.eye(64).split(rows)]).T
+    floors = weight.float().abs().amax(1, keepdim=True) / 2**15
+    assert ((read - weight).abs() <= floors * (weight.abs() < floors)).all()
+
+
 @pytest.mark.parametrize("activation", ["silu", "gelu"])
 def test_the_gate_is_right_for_small_and_huge_activations(activation):
     ours, exact = NUMBA.backends()

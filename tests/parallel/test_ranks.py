@@ -10,9 +10,11 @@ from contextlib import aclosing
 import httpx
 import psutil
 import pytest
+import torch
 
 from longreach_engine import Engine, EngineConfig, Sampling, StartupError
 from support.deployment import free_port
+from support.driving import BACKENDS
 from support.models import WINDOW, assert_matches_transformers, token_ids, write_model
 from support.serving import COMMAND, Server, eventually, serving
 
@@ -97,6 +99,30 @@ def test_ranks_listen_on_loopback_and_one_that_is_killed_ends_them_all(tiny):
         assert server.process.wait(20) == 1
         assert "A rank has died" in server.process.stderr.read()
         eventually(lambda: gone(ranks))
+
+
+def test_stopping_before_the_ranks_have_met_leaves_nothing_behind(tiny, tmp_path):
+    command = [*COMMAND, str(tiny), "--port", "0", "--context-parallel", "2"]
+    with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(tmp_path)}) as process:
+        server = psutil.Process(process.pid)
+        eventually(lambda: len(server.children(recursive=True)) == 2, 120)
+        ranks = server.children(recursive=True)
+        eventually(lambda: "follower" in " ".join(ranks[1].cmdline()) and ranks[1].cpu_times().user > 0.1)
+        process.terminate()
+    eventually(lambda: gone(ranks))
+    assert not list(tmp_path.glob("tmp*"))
+
+
+def test_the_triton_kernels_run_on_two_ranks(tiny):
+    if torch.cuda.device_count() == 1:
+        pytest.skip("with a GPU the interpreter is off, and each rank needs its own")
+    settings, prompt = BACKENDS["triton"][0] | {"dtype": "float32", "max_context": 256}, token_ids(63)
+
+    async def reply():
+        async with Engine(EngineConfig(str(tiny), context_parallel=2, **settings)) as engine:
+            return [each async for each in engine.generate(prompt, Sampling(3, ignore_eos=True, logprobs=3))]
+
+    assert_matches_transformers(tiny, prompt, asyncio.run(reply()))
 
 
 async def test_a_refusal_on_the_ranks_reaches_the_caller(tiny):

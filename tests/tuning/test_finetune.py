@@ -17,7 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from longreach_engine import StartupError
 from longreach_engine.tuning.attention import shifted_attention
 from longreach_engine.tuning.recipe import Recipe
-from longreach_engine.tuning.run import Run
+from longreach_engine.tuning.run import Run, plain_failures
 from longreach_server.remote import CommandError
 from longreach_server.text.corpus import read_corpus
 from longreach_server.text.tokenizer import Tokenizer
@@ -144,6 +144,12 @@ def test_json_lines_become_documents_whose_text_stays_text(tiny, tmp_path):
         path.write_text('{"text": "a"}\n' + line)
         with pytest.raises(CommandError, match="Line 2 of"):
             read_corpus(path, tokenizer)
+
+
+def test_a_full_disk_is_named(tiny, tmp_path):
+    (tmp_path / "resume.pt.part").symlink_to("/dev/full")
+    with pytest.raises((StartupError, OSError), match="No space left"), plain_failures():
+        list(Run(Recipe(str(tiny), 64), tiny, array("i", token_ids(128)), tmp_path, "cpu").train(9))
 
 
 def test_too_little_data_is_refused(tiny, tmp_path):

@@ -87,6 +87,7 @@ class DeviceBackend:
     @torch.inference_mode()
     def runner(self, decoder: Decoder[Tensor], angles: Angles, capacity: Capacity) -> DeviceRunner:
         memory = self.kernels.kv_memory(capacity.pages + 1, angles.grouping)
+        memory.shares_reads &= not self._striped
         offered = (
             operations(memory.device)
             if self._on_gpu and memory.sees_plain_past and memory.pages.scales is None and not self._striped

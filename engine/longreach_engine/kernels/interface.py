@@ -105,6 +105,10 @@ class KVMemory(Protocol[Rows]):
     @property
     def pages(self) -> PageMemory: ...
 
+    @property
+    def shares_reads(self) -> bool:
+        """Whether decodes on one prefix read it together."""
+
     def bind(self, batch: Batch) -> Step[Rows]: ...
 
     def stripe_attention(self, spans: Spans, stripe: Stripe) -> StripeAttention:

@@ -86,6 +86,7 @@ class _KVMemory:
     shape: ModelShape
     pages: Slots
     grouping: Grouping | None
+    shares_reads = False
 
     def bind(self, batch: Batch) -> _Step:
         return _Step(batch, self)

@@ -6,7 +6,7 @@ import signal
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -28,11 +28,16 @@ _MEETING_FILE = "LONGREACH_MEETING_FILE"
 
 
 @contextmanager
-def joined(config: EngineConfig, report: Callable[[str], None]) -> Iterator[tuple[World, Pulse]]:
-    """`report` is told why the ranks end, unless the leader has simply stopped."""
+def joined(
+    config: EngineConfig, report: Callable[[str], None], last_things: ExitStack
+) -> Iterator[tuple[World, Pulse]]:
+    """`report` is told why the ranks end, unless the leader has simply stopped.
+
+    If the process ends, `last_things` is to be closed first.
+    """
     leads_here = not under_torchrun() and _MEETING_FILE not in os.environ
     if leads_here:
-        _start_followers(config)
+        _start_followers(config, last_things)
     # gloo's threads inherit this. One that woke by preempting a sender would spin on the sender's lock.
     with suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
@@ -48,6 +53,7 @@ def joined(config: EngineConfig, report: Callable[[str], None]) -> Iterator[tupl
     except RuntimeError as error:
         raise StartupError(f"The {config.ranks} ranks did not meet: {str(error).splitlines()[0]}") from None
     pulse = Pulse(report)
+    last_things.callback(pulse.end)
     with pulse.watching():
         try:
             world = _form_groups(config)
@@ -57,10 +63,16 @@ def joined(config: EngineConfig, report: Callable[[str], None]) -> Iterator[tupl
         yield world, pulse
 
 
-def _start_followers(config: EngineConfig) -> None:
+def take_own_gpu() -> None:
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+
+
+def _start_followers(config: EngineConfig, last_things: ExitStack) -> None:
     """They meet through a private file, and then listen on loopback alone."""
+    folder = tempfile.mkdtemp()
+    last_things.callback(shutil.rmtree, folder, ignore_errors=True)
     os.environ.update(
-        {_MEETING_FILE: f"{tempfile.mkdtemp()}/ranks", "RANK": "0", "LOCAL_RANK": "0"},
+        {_MEETING_FILE: f"{folder}/ranks", "RANK": "0", "LOCAL_RANK": "0"},
         LOCAL_WORLD_SIZE=str(config.ranks),
         GLOO_SOCKET_IFNAME="lo",
         NCCL_SOCKET_IFNAME="lo",
@@ -71,9 +83,10 @@ def _start_followers(config: EngineConfig) -> None:
         each: signal.getsignal(each)
         for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
     }
-    start_processes(
+    followers = start_processes(
         "rank", sys.executable, dict.fromkeys(places, tuple(arguments)), places, DefaultLogsSpecs(os.devnull)
     )
+    last_things.callback(followers.close, signal.SIGKILL)
     for number, handler in handlers.items():
         signal.signal(number, handler)
 
@@ -83,7 +96,7 @@ def _form_groups(config: EngineConfig) -> World:
     if on_gpu:
         if neighbours > (count := torch.cuda.device_count()):
             raise StartupError(f"{neighbours} ranks on this machine need a GPU each, but it has {count}.")
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        take_own_gpu()
     ranks = torch.arange(config.ranks).view(config.context_parallel, config.tensor_parallel)
     steps, pages = (_own_group(ranks.view(1, -1), "gloo") for _ in range(2))
     # Paths and sizes may differ between machines.

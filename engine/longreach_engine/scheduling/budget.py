@@ -25,6 +25,7 @@ class Clock:
     step_tokens: int  # at most
     granule: int = 1  # long chunks run best at multiples of this
     least_tokens: int = 0  # that a step has room for, however deep
+    shares_reads: bool = True  # whether decodes on one prefix read it together
     rate: float = 0.0  # unknown until the first step, which gets the least budget
 
     def work(self, start: int, count: int) -> float:
@@ -39,7 +40,8 @@ class Clock:
 
     def further_token(self, depth: int) -> float:
         """What one more token adds to a sequence's decode, with its logits."""
-        return self.work(depth, 2) - self.work(depth, 1) + 2 * self.shape.vocabulary * self.shape.hidden
+        layers = self.work(depth, 2) - self.work(depth, 1) if self.shares_reads else self.work(depth, 1)
+        return layers + 2 * self.shape.vocabulary * self.shape.hidden
 
     def seconds(self, start: int, count: int) -> float:
         return self.work(start, count) / self.rate if self.rate else 0.0

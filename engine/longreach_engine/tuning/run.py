@@ -1,10 +1,12 @@
 """The training loop, and the state that lets it resume."""
 
 import math
+import os
 import random
 import time
 from array import array
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import lru_cache
 from pathlib import Path
@@ -13,6 +15,7 @@ from typing import Any
 import torch
 import transformers
 import xxhash
+from safetensors import SafetensorError
 
 from longreach_engine import host
 from longreach_engine.config import Device, EngineConfig
@@ -135,6 +138,7 @@ class Run:
         partial = self._out / f"{STATE}.part"
         with partial.open("wb") as file:
             torch.save(state, file)
+        _sync(partial)
         partial.replace(self._out / STATE)
 
     def _save_adapter(self) -> None:
@@ -142,7 +146,28 @@ class Run:
         (self._out / RECORD).write_text(self._stretch.record())
         self._network.adapted.active_peft_config.base_model_name_or_path = self._recipe.model
         self._network.adapted.save_pretrained(self._out, save_embedding_layers=False)
+        for path in self._out.iterdir():
+            _sync(path)
         (self._out / STATE).unlink()
+
+
+@contextmanager
+def plain_failures() -> Iterator[None]:
+    """For the two that any run may meet. torch reports a failed write as a RuntimeError around the cause."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise StartupError("The GPU ran out of memory. Lower --context, or choose a smaller model.") from None
+    except (RuntimeError, SafetensorError) as error:
+        cause = error if isinstance(error, SafetensorError) else error.__context__
+        if isinstance(cause, OSError | SafetensorError):
+            raise StartupError(f"Cannot read or write a file: {cause}") from None
+        raise
+
+
+def _sync(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
 
 
 @lru_cache(maxsize=1)

@@ -51,7 +51,9 @@ class Inquiry:
     ) -> None:
         window = min(filter(None, (remote.window, remote.limit)), default=0)
         if not (window or chunk_tokens):
-            raise CommandError("The server does not state its limit. Choose a size with --chunk-tokens.")
+            raise CommandError(
+                f"The server lists no limit for {remote.model}. Check --model, or give --chunk-tokens."
+            )
         window = max(window, (chunk_tokens or 0) * 4 // 3)
         if remote.limit and window > remote.limit:
             raise CommandError(f"--chunk-tokens may be at most {remote.limit * 3 // 4:,} on this server.")
@@ -65,8 +67,8 @@ class Inquiry:
         self._evidence = Evidence(shelf.text, question)
         self._found: list[_Note] = []
 
-    def answer(self) -> Iterator[str]:
-        """Yields the final answer as it is written."""
+    def answer(self) -> Iterator[tuple[str, bool]]:
+        """The final answer, as `Remote.stream` gives it."""
         whole = len(self.chunks) == 1
         prompt = self._text(self.chunks[0]) + _ASK_WHOLE.format(self._question) if whole else self._gather()
         return self._remote.stream(prompt, max_tokens=self._reply, **_NO_THINKING)
@@ -122,7 +124,7 @@ class Inquiry:
     def _ask_all(self, prompts: list[str], stage: str) -> list[str]:
         def ask(prompt: str) -> str:
             reply = self._remote.complete(prompt, max_tokens=min(self._reply // 8, 1024), **_NO_THINKING)
-            return text_of(reply).strip()
+            return text_of(reply, "Serve one that can answer without it.").strip()
 
         with ThreadPool(min(self._concurrency, len(prompts))) as pool:  # its threads do not delay Ctrl-C
             return list(self._watch(pool.imap(ask, prompts), stage, len(prompts)))

@@ -48,16 +48,24 @@ def ask(
         inquiry = Inquiry(
             Remote(url, api_key, model, "chat"), shelf, question, chunk_tokens, concurrency, watch
         )
-        answer = ""
-        for piece in inquiry.answer():
-            answer += piece
+        answer, cut = "", False
+        for piece, ends_short in inquiry.answer():
+            answer, cut = answer + piece, cut or ends_short
             print(piece * (not as_json), end="", flush=True)
+        if not answer.strip():
+            raise CommandError("The model gave no answer. If it is one that always reasons, serve another.")
         sources = inquiry.sources(answer)
         if as_json:
-            report = {"answer": answer.strip(), "sources": [_as_json(source) for source in sources]}
+            report = {
+                "answer": answer.strip(),
+                "cut_short": cut,
+                "sources": [_as_json(source) for source in sources],
+            }
             print(json.dumps(report, indent=1, ensure_ascii=False))
             return
         print(flush=True)
+        if cut:
+            console.print("The answer was cut short, at an eighth of the window.")
         good = (each.quote for each in sources if each.support > _SHOWN_SUPPORT * sources[0].support)
         for quote in list(dict.fromkeys(good))[:_SHOWN]:
             printable = "".join(filter(str.isprintable, " ".join(quote.text.split())))

@@ -4,7 +4,7 @@ import math
 import signal
 import sys
 import threading
-from contextlib import closing
+from contextlib import ExitStack, closing
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -38,15 +38,16 @@ def finetune(
     eval_every: Annotated[int, typer.Option(min=1, help="Steps between held-out losses.")] = 100,
 ) -> None:
     """Teach a model a longer window, and write a PEFT adapter."""
-    with failing_plainly():
+    with failing_plainly(), ExitStack() as stack:
         if not find_spec("peft"):
             raise CommandError('finetune needs peft. In a clone, run pip install ".[finetune]".')
         # These are slow to import, and no other command needs them.
         from longreach_engine.model.files import fetch_description
-        from longreach_engine.tuning.run import STATE, Run
+        from longreach_engine.tuning.run import STATE, Run, plain_failures
         from longreach_server.text.corpus import read_corpus
         from longreach_server.text.tokenizer import Tokenizer
 
+        stack.enter_context(plain_failures())
         out.mkdir(parents=True, exist_ok=True)
         if not (out / STATE).exists() and any(path.name != f"{STATE}.part" for path in out.iterdir()):
             raise CommandError(f"{out} is not empty, and holds no run to resume. Choose another --out.")

@@ -13,9 +13,11 @@ from longreach_engine.config import PAGE_SIZE, ModelShape
 from longreach_engine.kernels.batch import Batch, Spans
 from longreach_engine.kernels.cpu.attention import attend
 from longreach_engine.kernels.cpu.instructions import LANES
-from longreach_engine.kernels.cpu.linear import ADD, GELU, PANEL, REPLACE, SILU, Weights, linear, normalize
+from longreach_engine.kernels.cpu.linear import ADD, GELU, REPLACE, SILU, Weights, linear, normalize
 from longreach_engine.kernels.cpu.memory import Arena, BFloats, Floats, make_resident
+from longreach_engine.kernels.cpu.packing import pack
 from longreach_engine.kernels.cpu.pages import MAX_HEAD_SIZE, RUN_PAGES, Pages, rotate_and_store
+from longreach_engine.kernels.cpu.product import PANEL
 from longreach_engine.kernels.cpu.tasks import plan_tasks
 from longreach_engine.kernels.experts import host_mixture
 from longreach_engine.kernels.interface import (
@@ -131,6 +133,8 @@ class _Step:
 class _KVMemory:
     """Pages take memory when first written, which in a virtual machine can take longer than a step."""
 
+    shares_reads = True
+
     def __init__(self, shape: ModelShape, pages: Pages, threads: int, grouping: Grouping | None) -> None:
         self.pages, self._kv = pages, list(pages.kv)
         self._shape, self._threads = shape, threads
@@ -188,13 +192,13 @@ class NumbaKernels:
         return lambda qkv: _normed(gains, norm.epsilon, False, qkv, qkv)
 
     def vocabulary(self, embedding: torch.Tensor, head: Dense | None, norm: Norm) -> Vocabulary[Floats]:
-        table = self._pack([Dense(embedding)], norm, REPLACE)
-        scorer = table if head is None else self._pack([head], norm, REPLACE)
-        size, width = embedding.shape
+        scorer, size = self._pack([head or Dense(embedding)], norm, REPLACE), len(embedding)
+        table = self._arena.take(*embedding.shape)
+        torch.from_numpy(table).view(torch.bfloat16).copy_(embedding)
 
         def embed(tokens: np.ndarray) -> Floats:
-            halves = table.weights[tokens // PANEL, :, tokens % PANEL].reshape(len(tokens), width)
-            return np.left_shift(halves, 16, dtype=np.uint32).view(np.float32)
+            rows: Floats = np.left_shift(table[tokens], 16, dtype=np.uint32).view(np.float32)
+            return rows
 
         return Vocabulary(embed, lambda rows: torch.from_numpy(scorer.apply(rows)[:, :size]))
 
@@ -207,17 +211,24 @@ class NumbaKernels:
         span = PANEL // len(parts)
         panels = -(-outputs // span)
         dtype, pair = (torch.bfloat16, torch.int32) if parts[0].scales is None else (torch.int8, torch.int16)
-        space = self._arena.take(panels, inputs // 2, PANEL, dtype.itemsize)
-        pairs = torch.from_numpy(space).view(pair).view(panels, inputs // 2, len(parts), span)
-        affine = torch.zeros(2, panels, len(parts), span)
+        pairs, affine = (
+            torch.empty(panels, inputs // 2, len(parts), span, dtype=pair),
+            torch.zeros(2, panels, len(parts), span),
+        )
         for index, part in enumerate(parts):
-            scales = torch.ones(outputs) if part.scales is None else part.scales
-            bias = torch.zeros(outputs) if part.bias is None else part.bias
             pairs[:, :, index] = _in_panels(part.weight.to(dtype).contiguous().view(pair), span).transpose(
                 1, 2
             )
-            affine[0, :, index], affine[1, :, index] = _in_panels(scales, span), _in_panels(bias, span)
-        weights = space if dtype == torch.bfloat16 else space.view(np.int8)
+            for values, home in zip((part.scales, part.bias), affine, strict=True):
+                if values is not None:
+                    home[:, index] = _in_panels(values, span)
+        laid = pairs.flatten(2).numpy().view(np.uint16)
+        if dtype == torch.int8:
+            (space := self._arena.take(*laid.shape))[...] = laid
+        else:
+            space = self._arena.take(panels, inputs // 8 * 3, 2 * PANEL)
+            pack(laid, space, affine[0].flatten(1).numpy())
+        weights: Weights = space.reshape(panels, -1).view(np.int8 if dtype == torch.int8 else np.uint32)  # type: ignore[assignment]
         gain = np.empty(0, np.float32) if norm is None else norm.weight.float().numpy().copy()
         epsilon = 0.0 if norm is None else norm.epsilon
         return _Linear(

@@ -12,6 +12,7 @@ from numba.core import cgutils
 from longreach_engine.kernels.cpu.compiler import AVX512, AVX512_BF16
 
 LANES = 16
+LINE = 64  # bytes in a line of the CPU's cache
 ACCUMULATORS = 24 if AVX512 else 6  # vectors that stay in registers, leaving room for operands
 
 I16, I32 = ir.IntType(16), ir.IntType(32)

@@ -1,6 +1,6 @@
 """Linear layers, fused with the norm before them and the activation or residual sum after.
 
-Weights are [panel][input pair][PANEL outputs][2] in bfloat16 or int8, so that a thread reads its
+Weights are [panel][input pair][PANEL outputs][2] in 12 bits or int8, so that a thread reads its
 share as one forward stream. Widths are multiples of 16, and outputs are padded to whole panels. A gated
 layer's panel holds 32 gate outputs and then their 32 up outputs.
 """
@@ -15,34 +15,30 @@ from numpy.typing import NDArray
 from longreach_engine.kernels.cpu.compiler import kernel, routine
 from longreach_engine.kernels.cpu.instructions import LANES
 from longreach_engine.kernels.cpu.memory import BFloats, Floats
-from longreach_engine.kernels.cpu.product import TILE_ROWS, multiply
+from longreach_engine.kernels.cpu.product import PANEL, TILE_ROWS, multiply, widen
 from longreach_engine.kernels.cpu.vectors import (
     Pointer,
     address,
-    as_bytes,
     as_int,
     exp2,
     lane_sum,
     load,
-    prefetch,
     scratch,
     splat,
     store,
     store_bfloat16,
-    widen,
 )
 from longreach_engine.kernels.interface import SIGMOID_TERMS
 
-Weights: TypeAlias = BFloats | NDArray[np.int8]
+Weights: TypeAlias = NDArray[np.uint32] | NDArray[np.int8]
 
-PANEL = 64
 REPLACE, ADD, SILU, GELU = range(4)  # what becomes of the product; the last two gate it
 FEW_ROWS = 16  # below this, waking the threads costs more than a pass over the rows
 
 _BLOCK_ROWS = 16 * TILE_ROWS
 _OWN_ROWS = 4 * TILE_ROWS
 _BLOCK_STEPS = 96  # 24 KiB of weights, which stay in the first-level cache for a block's rows
-_LEAD_STEPS = 32  # how far ahead to fetch weights that are read only once
+_LEAD_STEPS = 48  # how far ahead to fetch weights that are read only once
 _TOTALS, _BLOCK_WEIGHTS = _BLOCK_ROWS * PANEL, _BLOCK_STEPS * 2 * PANEL
 _SILU, _GELU = (tuple(-math.log2(math.e) * term for term in SIGMOID_TERMS[name]) for name in ("silu", "gelu"))
 
@@ -103,19 +99,12 @@ def _finish_block(
 
 
 @routine
-def _widen(source: Pointer, count: int, target: Pointer) -> None:
-    for at in range(0, count, 4 * LANES):
-        prefetch(source + (count + at))
-        widen(source + at, target + at)
-        widen(source + (at + 2 * LANES), target + (at + 2 * LANES))
-
-
-@routine
 def _multiply_share(
     x: BFloats, weights: Weights, affine: Floats, ending: int, out: Floats, thread: int, threads: int
 ) -> None:
     """One thread's even share of the work, listed by block of rows, then by panel."""
-    (rows, width), (panels, pairs) = x.shape, weights.shape[:2]
+    (rows, width), panels, pairs = x.shape, len(weights), x.shape[1] // 2
+    stride = weights.shape[1] // pairs
     totals, widened = scratch(_TOTALS, np.float32), scratch(_BLOCK_WEIGHTS, np.uint16)
     # With a block for each thread, threads keep to their own rows and trade no cache lines.
     blocks = 1 if rows < _OWN_ROWS * threads else threads * -(-rows // (_BLOCK_ROWS * threads))
@@ -127,15 +116,16 @@ def _multiply_share(
         for step in range(0, pairs, _BLOCK_STEPS):
             steps = min(_BLOCK_STEPS, pairs - step)
             left = address(x) + (row * width + 2 * step)
-            right = address(weights) + (panel * pairs + step) * 2 * PANEL
-            size = height, PANEL, steps
-            if weights.itemsize == 1 and height > TILE_ROWS:  # widen once, and not for each strip of rows
-                _widen(as_bytes(right), steps * 2 * PANEL, widened)
-                multiply((totals, PANEL), (left, width), (widened, 2 * PANEL), size, step > 0, widened)
-            else:
-                lead = 2 * _LEAD_STEPS // weights.itemsize if height <= TILE_ROWS else steps
-                upcoming = right + lead * 2 * PANEL
+            right = address(weights) + (panel * pairs + step) * stride
+            size, upcoming = (
+                (height, PANEL, steps),
+                right + (_LEAD_STEPS if height <= TILE_ROWS else steps) * stride,
+            )
+            if height <= TILE_ROWS:
                 multiply((totals, PANEL), (left, width), (right, 2 * PANEL), size, step > 0, upcoming)
+            else:  # once, and not for each strip of rows
+                widen((right, 2 * PANEL), widened, steps)
+                multiply((totals, PANEL), (left, width), (widened, 2 * PANEL), size, step > 0, upcoming)
         _finish_block(totals, affine, ending, out, row, height, panel)
 
 

@@ -12,7 +12,7 @@ from numba import prange
 
 from longreach_engine.config import PAGE_SIZE, ModelShape
 from longreach_engine.kernels.cpu.compiler import kernel, routine
-from longreach_engine.kernels.cpu.instructions import LANES
+from longreach_engine.kernels.cpu.instructions import LANES, LINE
 from longreach_engine.kernels.cpu.linear import FEW_ROWS
 from longreach_engine.kernels.cpu.memory import BFloats, Floats, Ints, reserve
 from longreach_engine.kernels.cpu.vectors import (
@@ -39,7 +39,6 @@ from longreach_engine.kernels.interface import LEAST_PEAK
 
 MAX_HEAD_SIZE = 256
 RUN_PAGES = 16
-_LINE = 64  # bytes in a line of the CPU's cache
 
 
 @routine
@@ -76,11 +75,11 @@ def expand(
     key_scales = as_floats(keys + numbers)
     value_scales = as_floats(values + numbers)
     ahead = as_bytes(following[0])
-    for at in range(0, 8 * PAGE_SIZE, _LINE):
+    for at in range(0, 8 * PAGE_SIZE, LINE):
         prefetch(ahead + (2 * numbers + at))
     for at in range(0, numbers, 2 * PAGE_SIZE):  # a pair of dimensions
         for place in range(0, 2 * PAGE_SIZE, 2 * LANES):
-            if place % _LINE == 0:
+            if place % LINE == 0:
                 prefetch(ahead + (at + place))
             first = load_int8(keys + (at + place)) * load_doubled(key_scales + place // 2)
             second = load_int8(keys + (at + place + LANES)) * load_doubled(key_scales + (place + LANES) // 2)
@@ -88,7 +87,7 @@ def expand(
     for token in range(0, PAGE_SIZE, 2):
         scales = load_alternating(value_scales + token)
         for at in range(token * size, (token + 2) * size, 2 * LANES):
-            if at % _LINE == 0:
+            if at % LINE == 0:
                 prefetch(ahead + (numbers + at))
             store_bfloat16_twice(
                 out[1] + at, load_int8(values + at) * scales, load_int8(values + (at + LANES)) * scales

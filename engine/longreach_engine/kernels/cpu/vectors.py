@@ -84,10 +84,6 @@ store_bfloat16_twice = _primitive(
     _vector,
 )
 load_int8 = _primitive(_vector, _load_int8, None)
-# Copy a vector's pairs of int8 values to a second place, as bfloat16.
-widen = _primitive(
-    types.void, lambda builder, at, to: isa.store(builder, to, isa.load_int8_pairs(builder, at)), None, None
-)
 store_int8 = _primitive(types.void, _store_int8, None, _vector)
 load_doubled = _load_spread(isa.LANES // 2, lambda lane: lane // 2)  # a a b b c c ...
 load_alternating = _load_spread(2, lambda lane: lane % 2)  # a b a b ...

@@ -29,8 +29,8 @@ _FEW_TOKENS = 128  # up to here a token has many partials, and beyond it few
 @triton.jit
 def _own_keys(position: tl.tensor, stripe: tl.tensor, STRIPES: tl.constexpr) -> tl.tensor:
     """How many of a stripe's keys lie before a position."""
-    whole, rest = position // (STRIPES * _PAGE), position % (STRIPES * _PAGE)
-    return whole * _PAGE + tl.minimum(tl.maximum(rest - stripe * _PAGE, 0), _PAGE)
+    whole = position // (STRIPES * _PAGE)
+    return whole * _PAGE + tl.minimum(tl.maximum(position - (whole * STRIPES + stripe) * _PAGE, 0), _PAGE)
 
 
 @triton.jit
@@ -50,7 +50,7 @@ def _attend_keys(
     if STRIPES > 1:
         low, high = _own_keys(start, stripe, STRIPES), _own_keys(stop, stripe, STRIPES)
     for own in range(low, high, KEYS):
-        first = own if STRIPES == 1 else (own // _PAGE * STRIPES + stripe) * _PAGE + own % _PAGE
+        first = own if STRIPES == 1 else own + (own // _PAGE * (STRIPES - 1) + stripe) * _PAGE
         index = first // _PAGE
         slot = (tl.load(table + index).to(tl.int64) - index) * _PAGE + first
         at, written = slot * KV_HEADS * SIZE + (offsets[:, None] * KV_HEADS * SIZE + dims), dims < SIZE

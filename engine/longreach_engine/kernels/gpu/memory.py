@@ -51,6 +51,7 @@ class DeviceMemory:
         outs = torch.empty(partials, shape.heads, shape.head_size, device=device)
         self._partials = Partials(outs, torch.empty(partials, shape.heads, device=device))
         self._views = layer_views(shape, grouping, lambda table: torch.from_numpy(table).to(device))
+        self.shares_reads = self.sees_plain_past
 
     @cached_property
     def sees_plain_past(self) -> bool:
@@ -108,7 +109,7 @@ class DeviceMemory:
         """Plan attention and send the plan, along with the `passengers`."""
         shape, library, partials = self.shape, self.library, self._partials
         spans, pasts, spare = library.carve(spans) if library else (spans, [], np.zeros_like(spans.counts))
-        planner = plan_shared_tasks if self.sees_plain_past and stripe == WHOLE else plan_tasks
+        planner = plan_shared_tasks if self.shares_reads and stripe == WHOLE else plan_tasks
         plan = planner(spans, shape.group, self._tilings, spare)
         # The tables go last, as the one array whose size the number of decodes does not fix.
         *sent, narrow, wide, edges, tables = upload(
