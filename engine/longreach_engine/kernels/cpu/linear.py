@@ -13,7 +13,7 @@ from numba import prange
 from numpy.typing import NDArray
 
 from longreach_engine.kernels.cpu.compiler import kernel, routine
-from longreach_engine.kernels.cpu.instructions import LANES
+from longreach_engine.kernels.cpu.instructions import LANES, LINE
 from longreach_engine.kernels.cpu.memory import BFloats, Floats
 from longreach_engine.kernels.cpu.product import PANEL, TILE_ROWS, multiply, widen
 from longreach_engine.kernels.cpu.vectors import (
@@ -21,6 +21,7 @@ from longreach_engine.kernels.cpu.vectors import (
     address,
     as_int,
     exp2,
+    fetch_add,
     lane_sum,
     load,
     scratch,
@@ -39,6 +40,7 @@ _BLOCK_ROWS = 16 * TILE_ROWS
 _OWN_ROWS = 4 * TILE_ROWS
 _BLOCK_STEPS = 96  # 24 KiB of weights, which stay in the first-level cache for a block's rows
 _LEAD_STEPS = 48  # how far ahead to fetch weights that are read only once
+_SHARES_TRIED = 4  # by each thread; with many threads, looking at all would cost more than it saves
 _TOTALS, _BLOCK_WEIGHTS = _BLOCK_ROWS * PANEL, _BLOCK_STEPS * 2 * PANEL
 _SILU, _GELU = (tuple(-math.log2(math.e) * term for term in SIGMOID_TERMS[name]) for name in ("silu", "gelu"))
 
@@ -99,34 +101,50 @@ def _finish_block(
 
 
 @routine
-def _multiply_share(
-    x: BFloats, weights: Weights, affine: Floats, ending: int, out: Floats, thread: int, threads: int
+def _multiply_block(
+    x: BFloats, weights: Weights, affine: Floats, ending: int, out: Floats, row: int, rows: int, panel: int
 ) -> None:
-    """One thread's even share of the work, listed by block of rows, then by panel."""
-    (rows, width), panels, pairs = x.shape, len(weights), x.shape[1] // 2
-    stride = weights.shape[1] // pairs
+    width, pairs = x.shape[1], x.shape[1] // 2
+    stride, thin = weights.shape[1] // pairs, rows <= TILE_ROWS
     totals, widened = scratch(_TOTALS, np.float32), scratch(_BLOCK_WEIGHTS, np.uint16)
+    for step in range(0, pairs, _BLOCK_STEPS):
+        steps = min(_BLOCK_STEPS, pairs - step)
+        left = address(x) + (row * width + 2 * step), width
+        right = address(weights) + (panel * pairs + step) * stride, 2 * PANEL
+        size, upcoming = (rows, PANEL, steps), right[0] + (_LEAD_STEPS if thin else steps) * stride
+        if thin:
+            multiply((totals, PANEL), left, right, size, step > 0, upcoming)
+        else:  # once, and not for each strip of rows
+            widen(right, widened, steps)
+            multiply((totals, PANEL), left, (widened, 2 * PANEL), size, step > 0, upcoming)
+    _finish_block(totals, affine, ending, out, row, rows, panel)
+
+
+@routine
+def _work(
+    x: BFloats,
+    weights: Weights,
+    affine: Floats,
+    ending: int,
+    out: Floats,
+    taken: NDArray[np.int64],
+    thread: int,
+) -> None:
+    """Jobs are listed by block of rows, then by panel. A thread does its own share, and then helps."""
+    rows, panels, threads = len(x), len(weights), len(taken)
     # With a block for each thread, threads keep to their own rows and trade no cache lines.
     blocks = 1 if rows < _OWN_ROWS * threads else threads * -(-rows // (_BLOCK_ROWS * threads))
     blocks = max(blocks, -(-rows // _BLOCK_ROWS))
-    for job in range(thread * blocks * panels // threads, (thread + 1) * blocks * panels // threads):
-        block, panel = job // panels, job % panels
-        row = block * rows // blocks
-        height = (block + 1) * rows // blocks - row
-        for step in range(0, pairs, _BLOCK_STEPS):
-            steps = min(_BLOCK_STEPS, pairs - step)
-            left = address(x) + (row * width + 2 * step)
-            right = address(weights) + (panel * pairs + step) * stride
-            size, upcoming = (
-                (height, PANEL, steps),
-                right + (_LEAD_STEPS if height <= TILE_ROWS else steps) * stride,
-            )
-            if height <= TILE_ROWS:
-                multiply((totals, PANEL), (left, width), (right, 2 * PANEL), size, step > 0, upcoming)
-            else:  # once, and not for each strip of rows
-                widen((right, 2 * PANEL), widened, steps)
-                multiply((totals, PANEL), (left, width), (widened, 2 * PANEL), size, step > 0, upcoming)
-        _finish_block(totals, affine, ending, out, row, height, panel)
+    for turn in range(min(threads, _SHARES_TRIED)):
+        owner = (thread + turn) % threads
+        first, stop = owner * blocks * panels // threads, (owner + 1) * blocks * panels // threads
+        for _ in range(first, stop):
+            job = first + fetch_add(address(taken[owner]), 1)
+            if job >= stop:
+                break
+            block, panel = divmod(job, panels)
+            row = block * rows // blocks
+            _multiply_block(x, weights, affine, ending, out, row, (block + 1) * rows // blocks - row, panel)
 
 
 @kernel
@@ -151,5 +169,8 @@ def linear(
     else:
         for row in prange(len(x)):
             _round_row(x, norm, epsilon, rounded, as_int(row))
+    taken = np.empty((threads, LINE // 8), np.int64)  # each share's count of jobs has a line to itself
+    for share in range(threads):
+        taken[share, 0] = 0
     for thread in prange(threads):
-        _multiply_share(rounded, weights, affine, ending, out, as_int(thread), threads)
+        _work(rounded, weights, affine, ending, out, taken, as_int(thread))
