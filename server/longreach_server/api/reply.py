@@ -61,13 +61,8 @@ class Reply(Response):
         self, visit: Visit, jobs: list[Job], form: Format, context: Json, stream: bool, progress: bool
     ) -> None:
         super().__init__()
-        self._visit, self._jobs, self._form, self._streamed, self._wants_progress = (
-            visit,
-            jobs,
-            form,
-            stream,
-            progress,
-        )
+        self._visit, self._jobs, self._form = visit, jobs, form
+        self._streamed, self._wants_progress = stream, progress
         self._extra_headers = {"x-dropped-tokens": str(context["dropped_tokens"])}
         self._news: asyncio.Queue[tuple[int, Piece | Progress] | EngineError] = asyncio.Queue()
         self._unfinished, self._silences, self._over = len(jobs), 0, asyncio.Event()
