@@ -159,12 +159,15 @@ class ModelShape:
         layers = self._layer_weights(self.experts.count if self.experts else 0)
         return layers + self.vocabulary * self.hidden * (1 if self.tied else 2)
 
-    def weight_bytes(self, number_size: int, quantized: bool) -> int:
-        """When the others are quantized the embedding is not, and so the head is always apart from it."""
-        table = self.vocabulary * self.hidden
-        return (
-            self.weights + table * (number_size - 1 + self.tied) if quantized else self.weights * number_size
-        )
+    def weights_read(self, tokens: int) -> int:
+        """By a step of that many tokens, at most."""
+        experts = min(self.experts.count, self.experts.active * tokens) if self.experts else 0
+        return self._layer_weights(experts) + self.vocabulary * self.hidden
+
+    def weight_bytes(self, number_size: int, weight_size: float) -> int:
+        """The embedding stays in `number_size`, so a head of smaller weights is always apart from it."""
+        table, apart = self.vocabulary * self.hidden, not self.tied or weight_size < number_size
+        return int((self.weights - table * (not self.tied)) * weight_size) + table * number_size * apart
 
     @property
     def kv_per_token(self) -> int:

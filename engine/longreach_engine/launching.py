@@ -21,7 +21,7 @@ def environment() -> dict[str, str]:
 
 
 def follower_command(config: EngineConfig) -> list[str]:
-    return command("follower", json.dumps(asdict(config)))
+    return command("follower", json.dumps(asdict(config), default=str))
 
 
 def under_torchrun() -> bool:

@@ -61,10 +61,11 @@ def build_model(
 
     number_size, memory = getattr(torch, backend.dtype).itemsize, backend.memory()
     page_bytes = shape.page_bytes(number_size, config.kv_dtype == "int8") * config.ranks
-    check_levels(config, backend.name, page_bytes)
+    if world.steps.index == 0:  # the cache's levels are the leader's
+        check_levels(config, backend.name, page_bytes)
     if backend.device == "cpu":
         memory = replace(memory, free=memory.free // world.neighbours)
-    size = partial(size_capacity, config, shape, limit, number_size)
+    size = partial(size_capacity, config, shape, limit, number_size, backend.weight_size)
     size(memory)  # a model that cannot fit is refused before its weights are downloaded
     try:
         weights = AdaptedWeights(open_weights(), adapter, base.shape.tied) if adapter else open_weights()

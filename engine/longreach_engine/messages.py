@@ -3,6 +3,7 @@
 import math
 from array import array
 from dataclasses import dataclass, field
+from numbers import Integral
 from pathlib import Path
 from typing import Literal
 
@@ -66,6 +67,11 @@ class Sampling:
                 span = f" of at least {low}" if high == math.inf else f" from {low} to {high}"
                 wanted = f"a {'whole ' * (kind is int)}number{span * (low > -math.inf)}"
                 raise RequestError(f"{name} must be {wanted}, not {value!r}.", name)
+        for name in ("stop_token_ids", "logit_bias"):
+            if not all(isinstance(token, Integral) for token in getattr(self, name)):
+                raise RequestError(f"The token ids in {name} must be whole numbers.", name)
+        if not isinstance(self.grammar, str | None):
+            raise RequestError(f"grammar must be a string, not a {type(self.grammar).__name__}.", "grammar")
         if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
             raise RequestError("logit_bias must have values from -100 to 100.", "logit_bias")
         if self.min_tokens > (self.max_tokens or math.inf):
@@ -74,6 +80,9 @@ class Sampling:
             raise RequestError(
                 "min_tokens cannot be kept under a grammar, which decides the end.", "min_tokens"
             )
+
+    def stop_tokens(self, eos_tokens: frozenset[int]) -> frozenset[int]:
+        return frozenset(self.stop_token_ids).union(() if self.ignore_eos else eos_tokens)
 
     @property
     def greedy(self) -> bool:

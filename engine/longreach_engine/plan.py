@@ -49,6 +49,11 @@ class Chunk:
     admitted: int = 0  # the step at which the sequence last got its pages
     guessed: bool = False  # its one token is a guess at what the chunk before it will draw
 
+    @staticmethod
+    def blank(tokens: int, page: int = 0) -> "Chunk":
+        """Work of no request, for warming up and padding. It writes to one page."""
+        return Chunk(-1, array("i", [0] * tokens), 0, 1, array("i", [page]), Draw(Sampling(), 0))
+
     @property
     def key(self) -> tuple[int, int]:
         return self.request_id, self.start

@@ -44,14 +44,10 @@ class Generation:
     def __init__(self, service: Service, job: Job, tell: Callable[[Piece | Progress], None]) -> None:
         tokenizer, info, sampling = service.tokenizer, service.engine.info, job.sampling
         self._job, self._metrics, self._tell = job, service.metrics, tell
-        self._stop_tokens = sampling.stop_token_ids
-        if not sampling.ignore_eos:
+        if not sampling.ignore_eos and tokenizer.eos is not None and tokenizer.eos < info.vocabulary:
             # Some fine-tunes name their end-of-turn token in the tokenizer's files alone.
-            named = (
-                {tokenizer.eos} if tokenizer.eos is not None and tokenizer.eos < info.vocabulary else set()
-            )
-            sampling = replace(sampling, stop_token_ids=sampling.stop_token_ids | named)
-            self._stop_tokens = sampling.stop_token_ids | info.eos_tokens
+            sampling = replace(sampling, stop_token_ids=sampling.stop_token_ids | {tokenizer.eos})
+        self._stop_tokens = sampling.stop_tokens(info.eos_tokens)
         admitted = None if job.repeat else service.metrics.admitted
         self._outputs = service.engine.generate(job.prompt.tokens, sampling, job.namespace, tell, admitted)
 

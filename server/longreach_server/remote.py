@@ -1,8 +1,9 @@
 """Calling an OpenAI-style server, ours or another's, as the commands other than `serve` do."""
 
 import json
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, Literal
 
 import httpx
@@ -11,6 +12,7 @@ Json = dict[str, Any]
 Api = Literal["completions", "chat"]
 
 _CONNECT_SECONDS = 10  # a reply may take any time: it follows a long prompt
+_BUSY_SECONDS = 1800  # how long a request may be turned away
 
 
 class CommandError(Exception):
@@ -20,7 +22,8 @@ class CommandError(Exception):
 class Remote:
     def __init__(self, url: str, api_key: str | None, model: str | None, api: Api) -> None:
         self.url, self.api = url.rstrip("/").removesuffix("/v1") + "/v1", api
-        headers = {b"Authorization": f"Bearer {api_key}".encode()} if api_key else {}
+        keys = (api_key or "").split()  # `serve` reads a list from the same variable
+        headers = {b"Authorization": f"Bearer {keys[0]}".encode()} if keys else {}
         self._http = httpx.Client(
             headers=headers, timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS), limits=httpx.Limits()
         )
@@ -30,11 +33,13 @@ class Remote:
         self.model: str = model or next(iter(cards))
         self.limit: int | None = cards.get(self.model, {}).get("max_model_len")
         self.window: int | None = cards.get(self.model, {}).get("window")
+        # Servers that state a limit would otherwise take the checkpoint's repetition penalty.
+        self._greedy = {"temperature": 0} | ({"repetition_penalty": 1} if self.limit else {})
 
     def complete(self, prompt: str, opening: str = "", **fields: Any) -> Json:
         """A greedy reply. A completion starts with `opening`; a chat model chooses its own words."""
         path = "chat/completions" if self.api == "chat" else "completions"
-        body = self._body(prompt + opening * (self.api != "chat")) | {"temperature": 0} | fields
+        body = self._body(prompt + opening * (self.api != "chat")) | self._greedy | fields
         reply = self._json(self._send(f"{self.url}/{path}", body))
         if not (reply.get("choices") and reply.get("usage")):
             raise CommandError(f"{self.url}/{path} gave a reply without choices or usage.")
@@ -42,8 +47,8 @@ class Remote:
 
     def stream(self, prompt: str, **fields: Any) -> Iterator[tuple[str, bool]]:
         """A greedy chat reply as it is written: each piece, and whether the reply is cut short there."""
-        url, body = f"{self.url}/chat/completions", self._body(prompt) | {"temperature": 0, "stream": True}
-        with _reaching(url), self._http.stream("POST", url, json=body | fields) as response:
+        url, body = f"{self.url}/chat/completions", self._body(prompt) | self._greedy | {"stream": True}
+        with _reaching(url), closing(self._send(url, body | fields, stream=True)) as response:
             if not response.is_success:
                 response.read()
                 self._json(response)
@@ -69,9 +74,18 @@ class Remote:
         )
         return {"model": self.model, **given}
 
-    def _send(self, url: str, body: Json | None = None) -> httpx.Response:
-        with _reaching(url):
-            return self._http.request("POST" if body else "GET", url, json=body)
+    def _send(self, url: str, body: Json | None = None, stream: bool = False) -> httpx.Response:
+        """A full server is asked again when it says."""
+        deadline = time.monotonic() + _BUSY_SECONDS
+        while True:
+            with _reaching(url):
+                request = self._http.build_request("POST" if body else "GET", url, json=body)
+                response = self._http.send(request, stream=stream)
+            wait = response.headers.get("retry-after", "")
+            if response.status_code != 429 or not wait.isdecimal() or time.monotonic() + int(wait) > deadline:
+                return response
+            response.close()
+            time.sleep(max(int(wait), 0.1))
 
     def _json(self, response: httpx.Response) -> Json:
         try:

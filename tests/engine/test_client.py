@@ -35,6 +35,9 @@ async def test_an_engine_streams_refuses_aborts_and_stops(tiny):
 
         with pytest.raises(RequestError):
             engine.generate([5], namespace=[object()])
+        for wrong in ({"logit_bias": {5.0: 1}}, {"stop_token_ids": {"5"}}, {"grammar": {"type": "object"}}):
+            with pytest.raises(RequestError, match=next(iter(wrong))):
+                Sampling(**wrong)
         assert await collect(engine.generate(b"abcd", Sampling(1)))
 
         async with aclosing(engine.generate([5], ENDLESS)) as outputs:

@@ -94,7 +94,7 @@ def test_the_default_limit_is_twice_the_window(tiny):
 
 
 def test_the_default_limit_shrinks_to_what_memory_holds():
-    capacity = size_capacity(EngineConfig("m"), LLAMA_8B, 262144, 2, Memory.of_host(24 * GIB))
+    capacity = size_capacity(EngineConfig("m"), LLAMA_8B, 262144, 2, 2, Memory.of_host(24 * GIB))
     assert 30_000 < capacity.limit == capacity.pages * 64 < 70_000
 
 
@@ -113,6 +113,7 @@ def test_too_little_memory_says_what_to_do(settings, free, advice):
             EngineConfig("m", **settings),
             LLAMA_8B,
             settings.get("max_context", 262144),
+            2,
             2,
             Memory.of_host(free * GIB),
         )

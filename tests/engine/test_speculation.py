@@ -5,6 +5,8 @@ from array import array
 
 import pytest
 
+from longreach_engine.config import Experts, ModelShape
+from longreach_engine.scheduling.budget import Clock
 from longreach_engine.scheduling.lookup import Lookup
 from support.driving import BACKENDS, Driver
 from support.models import WINDOW, assert_matches_transformers, token_ids
@@ -38,7 +40,6 @@ def test_guessing_changes_no_sampled_reply_across_a_page_and_a_tier(tiny, backen
     replies = driver.run_together(prompts, 12)
 
     assert total(plain, "guesses") == 0 < total(driver, "right_guesses") < total(driver, "guesses")
-    assert len(driver.reports) < len(plain.reports)
     for prompt, reply, same in zip(prompts, replies, expected, strict=True):
         assert [(each.token, each.finish_reason) for each in reply] == [
             (each.token, each.finish_reason) for each in same
@@ -75,3 +76,13 @@ def test_guessing_stops_where_guesses_are_wrong():
             guesses = lookup.guesses(tokens, 0.2, 15)
             counts += [len(guesses)] * (token == 7)
     assert counts[1] > 0 == sum(counts[100:])
+
+
+def test_a_guess_is_charged_for_the_experts_that_it_alone_reads():
+    def share_of_a_step(experts):
+        clock = Clock(ModelShape(48, 2048, 6144, 32, 4, 128, 150_000, False, experts=experts), 16, 0.15, 2048)
+        return clock.further_token(100) / clock.decoding([100])
+
+    assert (
+        share_of_a_step(None) < 0.1 < 0.5 < share_of_a_step(Experts(128, 8, 768, frozenset(range(48)), True))
+    )

@@ -17,4 +17,4 @@ def test_the_gpu_benchmark_runs_as_a_toy_with_no_network_fastapi_or_pydantic():
         [sys.executable, "-c", BLOCKED, script, "--toy"], env=env, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("\n| ") == 9
+    assert result.stdout.count("\n| ") == 10

@@ -21,6 +21,7 @@ def events(response):
 
 def test_a_streamed_completion_equals_the_whole_one(server):
     fields = {"model": server.model, "prompt": "the stone", "max_tokens": 40, "seed": 3, "logprobs": 2}
+    server.complete(fields["prompt"], max_tokens=1)  # so that both hit the cache alike
     whole = server.sdk.completions.create(**fields, extra_body=EXTRA)
     Completion.model_validate(whole.to_dict())
     *chunks, last = server.sdk.completions.create(

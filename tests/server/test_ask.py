@@ -31,6 +31,9 @@ class Reader(BaseHTTPRequestHandler):
         prompt = body["messages"][0]["content"]
         if self.path == "/tokenize":
             return self.reply(json.dumps({"count": len(prompt.split())}))
+        if self.server.refusals:
+            return self.reply(self.server.refusals.pop(), 429)
+        assert (body["temperature"], body["repetition_penalty"]) == (0, 1)
         self.server.prompts.append((prompt, body["max_tokens"]))
         found = re.search(r"under the\s(zinc \w+)", prompt)
         text = f"It is under the {found[1]}.\u2028" if found else "It does not tell."
@@ -41,8 +44,9 @@ class Reader(BaseHTTPRequestHandler):
         )
         return self.reply("".join(f": alive\n\ndata: {event}\n\n" for event in [*events, "[DONE]"]))
 
-    def reply(self, text):
-        self.send_response(200)
+    def reply(self, text, status=200):
+        self.send_response(status)
+        self.send_header("Retry-After", "0")
         self.end_headers()
         self.wfile.write(text.encode())
 
@@ -53,7 +57,7 @@ class Reader(BaseHTTPRequestHandler):
 @pytest.fixture
 def reader():
     with ThreadingHTTPServer(("127.0.0.1", 0), Reader) as server:
-        server.prompts, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        server.prompts, server.refusals, server.url = [], [], f"http://127.0.0.1:{server.server_port}"
         server.socket.listen(128)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -95,6 +99,12 @@ def test_text_that_fits_goes_in_whole_also_from_standard_input(reader, saved):
     assert result.stderr == "standard input, lines 49-50: The key is under the zinc bucket.\n"
     ((prompt, _),) = reader.prompts
     assert prompt.startswith(f"File: standard input\n\n{text}\n\n")
+
+
+def test_a_text_that_only_just_fits_goes_in_whole_to_a_server_that_was_full(reader):
+    reader.refusals += ["full"] * 3
+    assert ask(reader.url, QUESTION, input=f"{words(372)} {FACT}").stdout.startswith("It is under")
+    assert (len(reader.prompts), reader.refusals) == (1, [])
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Turning `auto` into a device, a number type and a set of kernels."""
 
 import os
-from array import array
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any, Protocol
@@ -15,9 +14,8 @@ from longreach_engine.execution.capacity import Capacity, Memory
 from longreach_engine.execution.runner import HostRunner, Runner
 from longreach_engine.kernels.interface import Kernels
 from longreach_engine.kernels.reference import ReferenceKernels
-from longreach_engine.messages import Sampling
 from longreach_engine.model.decoder import Decoder
-from longreach_engine.plan import Chunk, Draw
+from longreach_engine.plan import Chunk
 from longreach_engine.positions.angles import Angles
 
 _TRITON_HEAD_SIZE = 256  # at most
@@ -27,6 +25,7 @@ class Backend(Protocol):
     device: str
     dtype: str
     name: str
+    weight_size: float  # the bytes that a weight takes
     step_tokens: int  # at most; this bounds the memory of activations
     granule: int  # long chunks run best at multiples of this
     runs_ahead: bool  # whether a decode may start before it is planned
@@ -49,6 +48,7 @@ class HostBackend:
     dtype: str
     name: str
     kernels: Kernels[Any]
+    weight_size: float
     step_tokens: int
     device: str = "cpu"
     granule: int = 1
@@ -63,7 +63,7 @@ class HostBackend:
     def runner(self, decoder: Decoder[Any], angles: Angles, capacity: Capacity) -> Runner:
         runner = HostRunner(decoder, self.kernels.kv_memory(capacity.pages, angles.grouping), angles)
         # One step compiles or loads every kernel. Nobody holds its page yet.
-        runner.run([Chunk(0, array("i", [0] * (PAGE_SIZE // 2)), 0, 1, array("i", [0]), Draw(Sampling(), 0))])
+        runner.run([Chunk.blank(PAGE_SIZE // 2)])
         return runner
 
 
@@ -80,16 +80,15 @@ def choose_backend(config: EngineConfig, shape: ModelShape, threads: int) -> Bac
 
     dtype = "bfloat16" if config.dtype == "auto" else config.dtype
     step_tokens = config.max_step_tokens or max(2048, 2 * config.page_size)
-    quantized = config.kv_dtype == "int8"
+    quantized, least = config.kv_dtype == "int8", int(config.quantize != "none")
     obstacle = misfit(shape) if dtype == "bfloat16" else f"they compute in bfloat16, not {dtype}"
     if config.kernels == "numba" and obstacle:
         raise StartupError(f"The Numba kernels cannot run this: {obstacle}. Use --kernels reference.")
     if config.kernels == "reference" or obstacle:
         torch.set_num_threads(threads)
-        return HostBackend(
-            dtype, "reference", ReferenceKernels(shape, getattr(torch, dtype), quantized), step_tokens
-        )
-    return HostBackend(dtype, "numba", NumbaKernels(shape, threads, quantized), step_tokens)
+        kernels = ReferenceKernels(shape, getattr(torch, dtype), quantized)
+        return HostBackend(dtype, "reference", kernels, least or getattr(torch, dtype).itemsize, step_tokens)
+    return HostBackend(dtype, "numba", NumbaKernels(shape, threads, quantized), least or 12 / 8, step_tokens)
 
 
 def choose_device(config: EngineConfig) -> str:

@@ -29,10 +29,10 @@ def _size(count: float) -> str:
 
 
 def size_capacity(
-    config: EngineConfig, shape: ModelShape, limit: int, number_size: int, memory: Memory
+    config: EngineConfig, shape: ModelShape, limit: int, number_size: int, weight_size: float, memory: Memory
 ) -> Capacity:
     """`limit` is the one wanted. If it is only a default, it shrinks to what memory holds."""
-    weights = shape.weight_bytes(number_size, config.quantize != "none")
+    weights = shape.weight_bytes(number_size, weight_size)
     page = shape.page_bytes(number_size, config.kv_dtype == "int8")
     room, tokens = memory.free - weights - memory.working, config.page_size
     if room < page:

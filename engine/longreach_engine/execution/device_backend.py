@@ -32,7 +32,7 @@ class DeviceBackend:
         self.step_tokens, self.granule = config.max_step_tokens or max(4096, 2 * config.page_size), 1
         self._shape, self._running, self._on_gpu = shape, config.max_running, device == "cuda"
         self.runs_ahead, self._striped = config.ranks == 1, config.context_parallel > 1
-        self._quantized = config.quantize != "none"
+        self.weight_size: float = getattr(torch, dtype).itemsize if config.quantize == "none" else 1
         rows = self.step_tokens + self._running
         self.kernels = TritonKernels(
             shape, getattr(torch, dtype), torch.device(device), rows, config.kv_dtype == "int8"
@@ -56,7 +56,7 @@ class DeviceBackend:
         del rehearsal
         gc.collect()
         torch.cuda.empty_cache()
-        weights = self._shape.weight_bytes(getattr(torch, self.dtype).itemsize, self._quantized)
+        weights = self._shape.weight_bytes(getattr(torch, self.dtype).itemsize, self.weight_size)
         return Memory(free=torch.cuda.mem_get_info()[0] + weights, working=peak + _MARGIN, share=1)
 
     @torch.inference_mode()

@@ -1,6 +1,5 @@
 """CUDA graphs for decoding: one launch a step, in place of hundreds."""
 
-from array import array
 from bisect import bisect_left
 from collections.abc import Callable
 
@@ -9,9 +8,8 @@ from torch import Tensor
 
 from longreach_engine.execution.runner import build_batch
 from longreach_engine.kernels.gpu.memory import DeviceMemory, Step
-from longreach_engine.messages import Sampling
 from longreach_engine.model.decoder import Decoder
-from longreach_engine.plan import Chunk, Draw, Plan
+from longreach_engine.plan import Chunk, Plan
 from longreach_engine.positions.angles import Angles
 
 _SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192)
@@ -27,7 +25,7 @@ class DecodeGraphs:
         most_rows: int, most_pages: int, spare_page: int,
     ) -> None:  # fmt: skip
         self._decoder, self._memory, self._angles = decoder, memory, angles
-        self._filler = Chunk(-1, array("i", [0]), 0, 1, array("i", [spare_page]), Draw(Sampling(), 0))
+        self._filler = Chunk.blank(1, spare_page)
         size = most_rows * (_ROW_BYTES + 4 * most_pages) + _TASK_BYTES
         self._inputs = torch.empty(size, dtype=torch.uint8, device=memory.device)
         self._logits = torch.empty(most_rows, memory.shape.vocabulary, device=memory.device)

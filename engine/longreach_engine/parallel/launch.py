@@ -101,6 +101,7 @@ def _form_groups(config: EngineConfig) -> World:
     steps, pages = (_own_group(ranks.view(1, -1), "gloo") for _ in range(2))
     # Paths and sizes may differ between machines.
     shared = replace(config, model="", adapter=config.adapter and "some", threads=None, kv_memory=None)
+    shared = replace(shared, cache_dir=config.cache_dir and "some", cache_size=None, host_cache=None)
     steps.insist_on_same("flags or kinds of device", [repr(shared), on_gpu])
     context, tensor = (_own_group(rows, "nccl" if on_gpu else "gloo") for rows in (ranks.T, ranks))
     for group in (context, tensor):  # NCCL connects at the first call, which all must make

@@ -1,6 +1,5 @@
 """Each step's batch goes from the leader to the other ranks, and all run the same decoder on it."""
 
-from array import array
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -11,11 +10,10 @@ from longreach_engine.config import PAGE_SIZE, ModelShape
 from longreach_engine.execution.runner import Runner
 from longreach_engine.kernels.batch import Batch, Spans
 from longreach_engine.kernels.interface import KVMemory, Step
-from longreach_engine.messages import Sampling
 from longreach_engine.model.decoder import Decoder
 from longreach_engine.parallel.pages import SpreadPages
 from longreach_engine.parallel.stripes import StripedMemory, spell_out
-from longreach_engine.plan import Chunk, Draw, Plan, Samples
+from longreach_engine.plan import Chunk, Plan, Samples
 from longreach_engine.ranks import Group, World
 
 _HEADER = 4  # numbers: a batch's rows, chunks, table entries and rotaries
@@ -85,7 +83,7 @@ def lead(runner: Any, shape: ModelShape, world: World) -> Runner:
     memory = _LedMemory(runner.memory, shape, world)
     leader = _Leader(replace(runner, memory=memory), memory, world)
     for count in (PAGE_SIZE * world.context.size, 1):  # to compile what stripes need; nobody holds page 0 yet
-        leader.run([Chunk(0, array("i", [0] * count), 0, 1, array("i", [0]), Draw(Sampling(), 0))])
+        leader.run([Chunk.blank(count)])
     return leader
 
 

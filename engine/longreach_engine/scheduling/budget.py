@@ -36,12 +36,15 @@ class Clock:
 
     def decoding(self, depths: list[int]) -> float:
         """The work of a whole step of decodes."""
-        return self._reading(self.shape.weights) + sum(self.work(depth, 1) for depth in depths)
+        return self._reading(self.shape.weights_read(len(depths))) + sum(
+            self.work(each, 1) for each in depths
+        )
 
     def further_token(self, depth: int) -> float:
-        """What one more token adds to a sequence's decode, with its logits."""
+        """What one more token adds to a sequence's decode, with its logits and experts of its own."""
         layers = self.work(depth, 2) - self.work(depth, 1) if self.shares_reads else self.work(depth, 1)
-        return layers + 2 * self.shape.vocabulary * self.shape.hidden
+        experts = self._reading(self.shape.weights_read(2) - self.shape.weights_read(1))
+        return layers + experts + 2 * self.shape.vocabulary * self.shape.hidden
 
     def seconds(self, start: int, count: int) -> float:
         return self.work(start, count) / self.rate if self.rate else 0.0

@@ -34,7 +34,7 @@ class Scheduler:
         """`matcher` is the request's grammar, compiled."""
         sampling, tier = request.sampling, self._tiers.of(len(request.prompt))
         chain = self._cache.chain(request.prompt[:], tier, request.namespace)
-        stops = frozenset(sampling.stop_token_ids).union(() if sampling.ignore_eos else self._info.eos_tokens)
+        stops = sampling.stop_tokens(self._info.eos_tokens)
         rank, steering = (sampling.priority, next(self._ranks)), Steering(request, stops, matcher)
         self._sequences[request.id] = Sequence(request, rank, tier, chain, stops, steering)
         self._queues.enqueue(self._sequences[request.id])
@@ -97,10 +97,8 @@ class Scheduler:
         elif (tier := self._tiers.of(sequence.length)) != sequence.tier:
             # Every key changes with the scale, so the sequence starts over, as if preempted.
             self._queues.remove(sequence)
-            sequence.tier, sequence.chain = (
-                tier,
-                self._cache.chain(sequence.chain.tokens, tier, request.namespace),
-            )
+            sequence.tier = tier
+            sequence.chain = self._cache.chain(sequence.chain.tokens, tier, request.namespace)
             self._queues.requeue(sequence)
         token, logprobs = (sample.token, sample.logprobs) if sample else (-1, None)
         scores = tuple(sequence.scores) if sequence.generated == 1 else ()

@@ -53,16 +53,14 @@ class Run:
 
         model = describe(folder)
         window = model.rotaries[0].window
-        self._stretch = Stretch(recipe.rope, max(recipe.context / window, 1.0), max(recipe.context, window))
+        self.stretch = Stretch(recipe.rope, max(recipe.context / window, 1.0), max(recipe.context, window))
         where = choose_device(EngineConfig(recipe.model, device))
         fetch_weights(recipe.model, folder)
         transformers.logging.disable_progress_bar()
         torch.set_num_threads(host.usable_cores())
         host.keep_freed_memory()
         torch.manual_seed(recipe.seed)
-        self._network = Network(
-            folder, model, self._stretch, recipe.rank, where, getattr(torch, recipe.dtype)
-        )
+        self._network = Network(folder, model, self.stretch, recipe.rank, where, getattr(torch, recipe.dtype))
         self._optimizer = torch.optim.Adam(self._network.trained.values(), betas=(0.9, 0.95), fused=True)
         self.step = 0
         if state:
@@ -143,10 +141,10 @@ class Run:
 
     def _save_adapter(self) -> None:
         self._save_state()  # while it is there, the adapter counts as unfinished
-        (self._out / RECORD).write_text(self._stretch.record())
+        (self._out / RECORD).write_text(self.stretch.record())
         self._network.adapted.active_peft_config.base_model_name_or_path = self._recipe.model
         self._network.adapted.save_pretrained(self._out, save_embedding_layers=False)
-        for path in self._out.iterdir():
+        for path in filter(Path.is_file, self._out.iterdir()):
             _sync(path)
         (self._out / STATE).unlink()
 

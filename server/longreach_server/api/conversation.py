@@ -2,7 +2,7 @@
 
 import json
 from functools import partial
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import AliasChoices, Discriminator, Field, Tag, field_validator, model_validator
 
@@ -89,6 +89,13 @@ class Tool(Schema):
     function: Function
 
 
+_Named = TypeVar("_Named")
+ToolChoice = Annotated[
+    Annotated[Literal["none", "auto", "required"], Tag("as word")] | Annotated[_Named, Tag("as tool")],
+    Discriminator(lambda choice: "as word" if isinstance(choice, str) else "as tool"),
+]
+
+
 class ChatRequest(GenerationRequest):
     unsupported: ClassVar = GenerationRequest.unsupported | {
         "echo": (False,),
@@ -102,10 +109,7 @@ class ChatRequest(GenerationRequest):
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
     tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)] = []
-    tool_choice: Annotated[
-        Annotated[Literal["none", "auto", "required"], Tag("as word")] | Annotated[Tool, Tag("as tool")],
-        Discriminator(lambda choice: "as word" if isinstance(choice, str) else "as tool"),
-    ] = "auto"
+    tool_choice: ToolChoice[Tool] = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Text | None = None
     chat_template_kwargs: JsonObject = {}

@@ -10,9 +10,8 @@ from longreach_server.asking.evidence import Evidence
 from longreach_server.asking.shelf import Excerpt, Shelf, Span
 from longreach_server.remote import CommandError, Json, Remote, text_of
 
-Watch = Callable[
-    [Iterable[str], str, int], Iterable[str]
-]  # passes replies on, given a stage and their number
+# It passes replies on, given a stage and their number.
+Watch = Callable[[Iterable[str], str, int], Iterable[str]]
 
 _ASK_WHOLE = "\n\nAnswer from the text above.\nQuestion: {}"
 _ASK_CHUNK = "\n\nAnswer briefly from the text above.\nQuestion: {}"
@@ -61,9 +60,10 @@ class Inquiry:
         self._room, self._reply, self._concurrency = window * 3 // 4, window // 8, concurrency
         if (asked := remote.count(_ASK_CHUNK.format(question))) > self._reply:
             raise CommandError(f"The question takes {asked:,} tokens, but there is room for {self._reply:,}.")
-        self.chunks = [next(split(shelf.text, chunk_tokens or self._room, self._count))]
-        if self.chunks[0][1] < len(shelf.text):
-            self.chunks = list(split(shelf.text, chunk_tokens or window // 2, self._count))
+        room, whole = chunk_tokens or self._room, (0, len(shelf.text))
+        _, reached = next(split(shelf.text, room, self._count))  # a text far too long may not be counted
+        fits = 2 * reached >= len(shelf.text) and self._count(whole) <= room
+        self.chunks = [whole] if fits else list(split(shelf.text, chunk_tokens or window // 2, self._count))
         self._evidence = Evidence(shelf.text, question)
         self._found: list[_Note] = []
 
@@ -88,21 +88,22 @@ class Inquiry:
             _Note(self._evidence.best(chunk, answer), answer)
             for chunk, answer in zip(self.chunks, answers, strict=True)
         ]
-        supports = {
-            note: self._evidence.supports([note.sentence], note.answer)[note.sentence] for note in notes
-        }
-        if (best := max(supports.values())) >= _DIRECT:
-            # A small model invents an answer for every chunk, and those would outvote the one that it found.
-            ranked = sorted(notes, key=supports.__getitem__)
-            notes = [note if supports[note] >= _WEAK * best else note._replace(answer="") for note in ranked]
-        while len(groups := self._grouped(notes)) > 1:
-            notes = []
-            for group, answer in zip(
-                groups, self._ask_all(list(map(self._prompt, groups)), "Combining"), strict=True
-            ):
+        while len(groups := self._grouped(notes := self._sifted(notes))) > 1:
+            answers, notes = self._ask_all(list(map(self._prompt, groups)), "Combining"), []
+            for group, answer in zip(groups, answers, strict=True):
                 own = self._evidence.supports([note.sentence for note in group], answer)
                 notes.append(_Note(max(own, key=own.__getitem__), answer))
         return self._prompt(notes)
+
+    def _sifted(self, notes: list[_Note]) -> list[_Note]:
+        """A small model invents an answer for every prompt, and those would outvote the one that it found."""
+        support = {
+            note: self._evidence.supports([note.sentence], note.answer)[note.sentence] for note in notes
+        }
+        if (best := max(support.values())) < _DIRECT:
+            return notes
+        ranked = sorted(notes, key=support.__getitem__)
+        return [note if support[note] >= _WEAK * best else note._replace(answer="") for note in ranked]
 
     def _grouped(self, notes: list[_Note]) -> list[list[_Note]]:
         """Runs of notes that each fit a prompt."""

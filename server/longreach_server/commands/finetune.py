@@ -55,6 +55,10 @@ def finetune(
         folder = fetch_description(model)
         run = Run(recipe, folder, read_corpus(data, Tokenizer(folder)), out, device)
         console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+        if run.stretch.rope_factor == 1:
+            console.print(
+                f"The window is {run.stretch.window:,} already, so it and the positions stay as they are."
+            )
         if run.step:
             console.print(f"Resuming after step {run.step}.")
         stopping = _stop_on_signal()

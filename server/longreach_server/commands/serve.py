@@ -66,7 +66,7 @@ def serve(
     ] = "lookup",
     kernels: Annotated[KernelChoice, _flag("kernels", "auto takes the fastest that can run.")] = "auto",
     threads: Annotated[
-        int | None, _flag("threads", "CPU threads for each rank.", show_default="usable cores")
+        int | None, _flag("threads", "CPU threads for each rank.", show_default="its share of the cores")
     ] = None,
     context_parallel: Annotated[int, _flag("context-parallel", "Ranks that share each sequence's KV.")] = 1,
     tensor_parallel: Annotated[int, _flag("tensor-parallel", "Ranks that share each layer's weights.")] = 1,

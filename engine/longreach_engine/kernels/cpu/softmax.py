@@ -8,9 +8,7 @@ from longreach_engine.config import PAGE_SIZE
 from longreach_engine.kernels.cpu.compiler import routine
 from longreach_engine.kernels.cpu.instructions import LANES
 from longreach_engine.kernels.cpu.product import multiply
-from longreach_engine.kernels.cpu.tasks import (
-    BLOCK_ROWS,
-)
+from longreach_engine.kernels.cpu.tasks import BLOCK_ROWS
 from longreach_engine.kernels.cpu.vectors import (
     Pointer,
     Vector,

@@ -5,7 +5,14 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Discriminator, Field, Tag, ValidationError
 
 from longreach_engine import RequestError
-from longreach_server.api.conversation import MAX_MESSAGES, MAX_TOOLS, ChatRequest, Content, Function
+from longreach_server.api.conversation import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    ChatRequest,
+    Content,
+    Function,
+    ToolChoice,
+)
 from longreach_server.api.errors import explain
 from longreach_server.api.schema import Body, Json, JsonObject, Schema, Text, at_most, list_or_not
 from longreach_server.service import Truncation
@@ -107,11 +114,7 @@ class ResponseRequest(Body):
     temperature: float | None = None
     top_p: float | None = None
     tools: Annotated[list[FunctionTool], Field(max_length=MAX_TOOLS, fail_fast=True)] = []
-    tool_choice: Annotated[
-        Annotated[Literal["none", "auto", "required"], Tag("as word")]
-        | Annotated[FunctionTool, Tag("as tool")],
-        Discriminator(lambda choice: "as word" if isinstance(choice, str) else "as tool"),
-    ] = "auto"
+    tool_choice: ToolChoice[FunctionTool] = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
