@@ -1,6 +1,6 @@
 """Two ranks of one thread each against one rank of one thread, on a prompt of 16,000 tokens.
 
-python benchmarks/ranks.py [MODEL]
+python benchmarks/ranks.py [FLAGS for both servers]
 """
 
 import sys
@@ -8,11 +8,10 @@ from statistics import median
 
 from harness import SMALL, ask, prompt_of, serving
 
-MODEL = sys.argv[1] if sys.argv[1:] else SMALL
-FLAGS = "--threads", "1", "--keep-alive", "0"
+FLAGS = "--threads", "1", "--keep-alive", "0", *sys.argv[1:]
 
 if __name__ == "__main__":
-    with serving(MODEL, *FLAGS) as one, serving(MODEL, *FLAGS, "--context-parallel", "2") as two:
+    with serving(SMALL, *FLAGS) as one, serving(SMALL, *FLAGS, "--context-parallel", "2") as two:
         prompts = [prompt_of(16_000) for _ in range(3)]
         rounds = [[ask(server, prompt, 32)[:2] for server in (one, two)] for prompt in prompts]
     for index, (work, unit) in enumerate([("First token", "s"), ("Decode", "tok/s")]):

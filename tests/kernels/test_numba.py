@@ -123,4 +123,4 @@ def test_decodes_that_share_a_prefix_equal_each_alone_to_the_bit(pasts, options)
 @pytest.mark.parametrize("options", [{}, {"reach": 100}, {"rule": "grouped"}])
 @pytest.mark.parametrize("stripes", [2, 3])
 def test_attention_over_stripes_merges_to_the_whole(stripes, options):
-    NUMBA.check_attention(64, 3, [(2100, 10), (300, 130), (1, 1)], stripes=stripes, **options)
+    NUMBA.check_attention(64, 3, [(4100, 10), (300, 130), (1, 1)], stripes=stripes, **options)

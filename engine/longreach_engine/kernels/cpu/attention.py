@@ -97,9 +97,9 @@ def _attend_pages(
 @routine
 def _attend_segment(
     queries: Queries, offsets: Pointer, rows: int, size: int, kv: BFloats, head: int, view: View,
-    tables: Ints, stripe: tuple[int, int], shared: int, first: int, stop: int, out: Pointer, lse: Pointer,
+    tables: Ints, stripe: tuple[int, int], shared: int, pages: tuple[int, int], out: Pointer, lse: Pointer,
 ) -> None:  # fmt: skip
-    """Attend to pages `first` up to `stop`, and merge that into (out, lse).
+    """Attend to a range of pages, and merge that into (out, lse).
 
     A row's table starts at its entry in `offsets`. Pages before `shared` are read once for all rows.
     """
@@ -111,38 +111,13 @@ def _attend_segment(
     for at in range(0, rows * size, LANES):
         store(mixed + at, splat(0.0))
 
-    sums, begun = (mixed, totals, references), as_int(0)
-    _attend_pages(
-        queries,
-        sums,
-        begun,
-        rows,
-        size,
-        kv,
-        head,
-        view,
-        tables[offsets[0] :],
-        stripe,
-        first,
-        min(stop, shared),
-    )
+    sums, begun, (first, stop) = (mixed, totals, references), as_int(0), pages
+    table, common, own = tables[offsets[0] :], min(stop, shared), max(first, shared)
+    _attend_pages(queries, sums, begun, rows, size, kv, head, view, table, stripe, first, common)
     for row in range(1, rows + 1 if shared < stop else 0):
         if row == rows or offsets[row] != offsets[begun]:
             table = tables[offsets[begun] :]
-            _attend_pages(
-                queries,
-                sums,
-                begun,
-                row - begun,
-                size,
-                kv,
-                head,
-                view,
-                table,
-                stripe,
-                max(first, shared),
-                stop,
-            )
+            _attend_pages(queries, sums, begun, row - begun, size, kv, head, view, table, stripe, own, stop)
             begun = row
 
     for row in range(rows):
@@ -165,24 +140,10 @@ def _run_task(
         token, member = divmod(task[FIRST_ROW] + row, group)
         sources[row] = token * qkv.shape[1] + (head * group + member) * size
         positions[row], offsets[row], shifts[row], lse[row] = places[0, token], places[1, token], -1, NOTHING
-    for first in range(task[FIRST_PAGE], task[STOP_PAGE], SEGMENT_PAGES):
-        shared, stop = as_int(task[SHARED]), as_int(min(first + SEGMENT_PAGES, task[STOP_PAGE]))
-        _attend_segment(
-            queries,
-            offsets,
-            rows,
-            size,
-            kv,
-            head,
-            view,
-            tables,
-            stripe,
-            shared,
-            as_int(first),
-            stop,
-            out,
-            lse,
-        )
+    shared, segment = as_int(task[SHARED]), SEGMENT_PAGES * stripe[1]
+    for first in range(task[FIRST_PAGE], task[STOP_PAGE], segment):
+        pages = as_int(first), as_int(min(first + segment, task[STOP_PAGE]))
+        _attend_segment(queries, offsets, rows, size, kv, head, view, tables, stripe, shared, pages, out, lse)
 
 
 @routine
@@ -216,7 +177,7 @@ def _work(
         head, index = job // len(tasks), job % len(tasks)
         task = tasks[index]
         _run_task(qkv, places, kv, view, tables, stripe, task, head, group, partials, lses)
-        part = task[FIRST_PAGE] // SEGMENT_PAGES
+        part = task[FIRST_PAGE] // (SEGMENT_PAGES * stripe[1])
         if fetch_add(address(counters) + (1 + job - part), 1) == task[PARTS] - 1:
             _gather_block(tasks[index - part], head, group, partials, lses, out, out_lses)
 

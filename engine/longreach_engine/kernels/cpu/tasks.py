@@ -8,7 +8,7 @@ from longreach_engine.kernels.cpu.memory import Ints
 from longreach_engine.kernels.sharing import parties
 
 BLOCK_ROWS = 96
-SEGMENT_PAGES = 32
+SEGMENT_PAGES = 32  # of one stripe
 _TASKS_PER_THREAD = 16  # enough that the last one to end leaves the others idle only briefly
 
 # A task's columns: its rows; how many first pages all of them share; its range of pages; where its
@@ -16,7 +16,7 @@ _TASKS_PER_THREAD = 16  # enough that the last one to end leaves the others idle
 FIRST_ROW, ROWS, SHARED, FIRST_PAGE, STOP_PAGE, PARTIAL, PARTS = range(7)
 
 
-def plan_tasks(spans: Spans, kv_heads: int, group: int, threads: int) -> tuple[Ints, int]:
+def plan_tasks(spans: Spans, kv_heads: int, group: int, threads: int, stripes: int) -> tuple[Ints, int]:
     """Return the tasks of one KV head, and the number of result rows that they need."""
     tasks, starts, counts = [], spans.starts.tolist(), spans.counts.tolist()
     first_row = partial = 0
@@ -28,7 +28,7 @@ def plan_tasks(spans: Spans, kv_heads: int, group: int, threads: int) -> tuple[I
             low, high = block * rows // blocks, (block + 1) * rows // blocks
             last = starts[first] + (high - 1) // group if alone else max(starts[first:stop])
             pages = last // PAGE_SIZE + 1
-            stride = SEGMENT_PAGES if split else pages
+            stride = SEGMENT_PAGES * stripes if split else pages
             parts = -(-pages // stride)
             block_of_rows = (first_row + low, high - low, pages if alone else shared)
             for page in range(0, pages, stride):
