@@ -34,7 +34,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     shape = describe(fetch_description(model)).shape
 
     def read_seconds(depth: int) -> float:
-        return 2 * (shape.weights + shape.kv_per_token * depth) / bandwidth
+        return (12 / 8 * shape.weights + 2 * shape.kv_per_token * depth) / bandwidth
 
     def prompt_seconds(start: int, count: int) -> float:
         attention = 4 * shape.layers * shape.heads * shape.head_size * (start + count / 2)

@@ -20,6 +20,7 @@ from statistics import median
 import httpx
 
 Figure = tuple[str, str, float]  # what was measured, its unit ("s" or "tok/s"), and the value
+Workload = Callable[["Contender"], AsyncIterator[Figure]]
 
 
 class Contender:
@@ -106,14 +107,13 @@ async def by_endpoint(server: Contender) -> AsyncIterator[Figure]:
             yield f"{path}{variant}{', streamed' * stream}", "tok/s", rate
 
 
-async def race(
-    ports: dict[str, str], workloads: list[Callable[[Contender], AsyncIterator[Figure]]], rounds: int
-) -> None:
+async def race(ports: dict[str, str], workloads: list[Workload], rounds: int, pause: float) -> None:
     print("| Work |", " | ".join(ports), "| Ratio |\n" + "|---" * (len(ports) + 2) + "|")
     for workload in workloads:
         results: dict[tuple[str, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
         for seed in [random.random() for _ in range(rounds)]:
             for name, port in ports.items():
+                await asyncio.sleep(pause)
                 settings = {"timeout": 1800, "trust_env": False, "headers": {"connection": "close"}}
                 async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{int(port)}", **settings) as http:
                     server = Contender(http, seed)
@@ -134,8 +134,9 @@ if __name__ == "__main__":
     parser.add_argument("servers", nargs="+", metavar="NAME=PORT")
     parser.add_argument("--only", default="512,7680,30000,load,endpoints", help="depths, and named workloads")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--pause", type=float, default=0, help="seconds before each turn")
     options = parser.parse_args()
     named_ports = dict(server.split("=") for server in options.servers)
     named = {"load": under_load, "endpoints": by_endpoint}
     chosen = [named.get(name) or partial(at_depth, int(name)) for name in options.only.split(",")]
-    asyncio.run(race(named_ports, chosen, options.rounds))
+    asyncio.run(race(named_ports, chosen, options.rounds, options.pause))

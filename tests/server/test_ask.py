@@ -127,6 +127,11 @@ def test_bad_input_gets_one_line(reader, tmp_path, content, arguments, cause):
     assert result.exit_code == 1 and cause in line
 
 
+def test_the_answer_is_utf_8_in_any_locale(reader):
+    result = CliRunner("ascii").invoke(app, ["ask", QUESTION, "--url", reader.url], input=FACT)
+    assert result.stdout_bytes.decode() == "It is under the zinc bucket.\u2028\n"
+
+
 def test_no_server_gets_one_line():
     (line,) = ask(f"http://127.0.0.1:{free_port()}", QUESTION, input="a").stderr.splitlines()
     assert "Start a server" in line

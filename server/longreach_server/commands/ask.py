@@ -1,11 +1,12 @@
 """`longreach ask`"""
 
+import io
 import json
 import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
 from rich.console import Console
@@ -42,6 +43,7 @@ def ask(
     def watch(replies: Iterable[str], stage: str, count: int) -> Iterable[str]:
         return track(replies, stage, count, console=console)
 
+    cast(io.TextIOWrapper, sys.stdout).reconfigure(encoding="utf-8")  # as the files are, whatever the locale
     with failing_plainly():
         question = typer.format_filename(arguments[-1])  # bytes that are not UTF-8 cannot be sent
         shelf = _read([Path(each) for each in arguments[:-1]], question)
