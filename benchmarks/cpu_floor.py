@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from longreach_engine.kernels.cpu.memory import reserve
+from longreach_engine.kernels.cpu.packing import WEIGHT_SIZE
 from longreach_engine.model.description import describe
 from longreach_engine.model.files import fetch_description
 
@@ -34,7 +35,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     shape = describe(fetch_description(model)).shape
 
     def read_seconds(depth: int) -> float:
-        return (12 / 8 * shape.weights + 2 * shape.kv_per_token * depth) / bandwidth
+        return (WEIGHT_SIZE * shape.weights + 2 * shape.kv_per_token * depth) / bandwidth
 
     def prompt_seconds(start: int, count: int) -> float:
         attention = 4 * shape.layers * shape.heads * shape.head_size * (start + count / 2)

@@ -102,6 +102,10 @@ class EngineConfig:
         """Tokens in a page, as the scheduler and the cache count them."""
         return PAGE_SIZE * self.context_parallel
 
+    def weight_size(self, unquantized: float) -> float:
+        """In bytes."""
+        return unquantized if self.quantize == "none" else 1
+
 
 @dataclass(frozen=True)
 class LayerKind:
@@ -166,8 +170,11 @@ class ModelShape:
 
     def weight_bytes(self, number_size: int, weight_size: float) -> int:
         """The embedding stays in `number_size`, so a head of smaller weights is always apart from it."""
-        table, apart = self.vocabulary * self.hidden, not self.tied or weight_size < number_size
-        return int((self.weights - table * (not self.tied)) * weight_size) + table * number_size * apart
+        if weight_size == number_size:
+            return self.weights * number_size
+        table = self.vocabulary * self.hidden
+        layers_and_head = self.weights if self.tied else self.weights - table
+        return int(layers_and_head * weight_size) + table * number_size
 
     @property
     def kv_per_token(self) -> int:

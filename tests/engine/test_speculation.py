@@ -16,6 +16,11 @@ def total(driver, name):
     return sum(getattr(report, name) for report in driver.reports)
 
 
+def steps_with_tokens(driver):
+    """Counted for each request, since how prompts are cut into steps depends on the clock."""
+    return sum(len({output.request_id for output in report.outputs}) for report in driver.reports)
+
+
 def foresee(monkeypatch, sequences, right=0.8):
     """Guess what these sequences have next, though now and then wrongly."""
     rng = random.Random(0)
@@ -40,6 +45,7 @@ def test_guessing_changes_no_sampled_reply_across_a_page_and_a_tier(tiny, backen
     replies = driver.run_together(prompts, 12)
 
     assert total(plain, "guesses") == 0 < total(driver, "right_guesses") < total(driver, "guesses")
+    assert steps_with_tokens(driver) < steps_with_tokens(plain)
     for prompt, reply, same in zip(prompts, replies, expected, strict=True):
         assert [(each.token, each.finish_reason) for each in reply] == [
             (each.token, each.finish_reason) for each in same

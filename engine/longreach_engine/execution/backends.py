@@ -77,18 +77,21 @@ def choose_backend(config: EngineConfig, shape: ModelShape, threads: int) -> Bac
         return _triton_backend(config, shape, device)
 
     from longreach_engine.kernels.cpu.backend import NumbaKernels, misfit  # a GPU has no use for Numba
+    from longreach_engine.kernels.cpu.packing import WEIGHT_SIZE
 
     dtype = "bfloat16" if config.dtype == "auto" else config.dtype
     step_tokens = config.max_step_tokens or max(2048, 2 * config.page_size)
-    quantized, least = config.kv_dtype == "int8", int(config.quantize != "none")
+    quantized = config.kv_dtype == "int8"
     obstacle = misfit(shape) if dtype == "bfloat16" else f"they compute in bfloat16, not {dtype}"
     if config.kernels == "numba" and obstacle:
         raise StartupError(f"The Numba kernels cannot run this: {obstacle}. Use --kernels reference.")
     if config.kernels == "reference" or obstacle:
         torch.set_num_threads(threads)
-        kernels = ReferenceKernels(shape, getattr(torch, dtype), quantized)
-        return HostBackend(dtype, "reference", kernels, least or getattr(torch, dtype).itemsize, step_tokens)
-    return HostBackend(dtype, "numba", NumbaKernels(shape, threads, quantized), least or 12 / 8, step_tokens)
+        number = getattr(torch, dtype)
+        kernels = ReferenceKernels(shape, number, quantized)
+        return HostBackend(dtype, "reference", kernels, config.weight_size(number.itemsize), step_tokens)
+    weight_size = config.weight_size(WEIGHT_SIZE)
+    return HostBackend(dtype, "numba", NumbaKernels(shape, threads, quantized), weight_size, step_tokens)
 
 
 def choose_device(config: EngineConfig) -> str:

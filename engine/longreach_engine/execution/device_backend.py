@@ -32,7 +32,7 @@ class DeviceBackend:
         self.step_tokens, self.granule = config.max_step_tokens or max(4096, 2 * config.page_size), 1
         self._shape, self._running, self._on_gpu = shape, config.max_running, device == "cuda"
         self.runs_ahead, self._striped = config.ranks == 1, config.context_parallel > 1
-        self.weight_size: float = getattr(torch, dtype).itemsize if config.quantize == "none" else 1
+        self.weight_size = config.weight_size(getattr(torch, dtype).itemsize)
         rows = self.step_tokens + self._running
         self.kernels = TritonKernels(
             shape, getattr(torch, dtype), torch.device(device), rows, config.kv_dtype == "int8"

@@ -89,7 +89,7 @@ class _Attention:
     ) -> None:
         self._places = np.stack([spans.positions(), spans.offsets.repeat(spans.counts)])
         self._kv, self._views, self._threads = kv, views, threads
-        tasks, rows = plan_tasks(spans, shape.kv_heads, shape.group, threads, stripe[1])
+        tasks, rows = plan_tasks(spans, shape.kv_heads, shape.group, threads, stripe.step)
         partials = np.empty((shape.kv_heads, rows, shape.head_size), np.float32)
         self._plan = spans.tables, *stripe, tasks, partials, np.empty(partials.shape[:2], np.float32)
         self._lses = np.empty((self._places.shape[1], shape.heads), np.float32)

@@ -16,6 +16,8 @@ from longreach_engine.kernels.cpu.compiler import kernel
 from longreach_engine.kernels.cpu.instructions import PAIRS
 from longreach_engine.kernels.cpu.memory import BFloats, Floats
 
+WEIGHT_SIZE = 12 / 8  # bytes
+
 _OWN, _EXPONENT = 0x87FF, 0x3800
 # The fourth row's pieces: the row that holds each, how far left it has been shifted, and its bits.
 _PIECES = (0, 11, 0x000F), (1, 7, 0x00F0), (2, 3, 0x0700), (2, -1, 0x8000)
