@@ -70,10 +70,10 @@ def index_cost() -> None:
         cache, tokens, times = PrefixCache(pages, "model", LowerLevels(None)), array("i", prompt_of(2000)), []
         for tokens[0] in range(pages // 30 + 500):
             started = time.perf_counter()
-            for chain in (cache.chain(tokens, 1, ()), cache.chain(tokens, 1, ())):
-                cache.attach(chain, cache.match(chain))
-                cache.publish(chain, len(tokens))
-                cache.detach(chain, len(tokens))
+            for page_table in (cache.new_page_table(tokens, 1, ()), cache.new_page_table(tokens, 1, ())):
+                cache.allocate(page_table, cache.match(page_table))
+                cache.publish(page_table, len(tokens))
+                cache.free(page_table, len(tokens))
             times.append(time.perf_counter() - started)
         print(f"The index with {pages:,} pages: {1e6 * median(times[-500:]):.0f} us")
 

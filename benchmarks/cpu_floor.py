@@ -12,8 +12,8 @@ import torch
 
 from longreach_engine.kernels.cpu.memory import reserve
 from longreach_engine.kernels.cpu.packing import WEIGHT_SIZE
-from longreach_engine.model.description import describe
-from longreach_engine.model.files import fetch_description
+from longreach_engine.model.checkpoint.config import read_model_config
+from longreach_engine.model.checkpoint.download import download_config_files
 
 
 @numba.njit(parallel=True)
@@ -32,14 +32,14 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     bandwidth = words.nbytes / np.median(timeit.repeat(lambda: read_through(words), number=1, repeat=200))
     print(f"bfloat16 matmul: {flops / 1e9:.0f} GFLOP/s at best; memory: {bandwidth / 1e9:.0f} GB/s (median)")
 
-    shape = describe(fetch_description(model)).shape
+    shape = read_model_config(download_config_files(model)).shape
 
     def read_seconds(depth: int) -> float:
-        return (WEIGHT_SIZE * shape.weights + 2 * shape.kv_per_token * depth) / bandwidth
+        return (WEIGHT_SIZE * shape.num_params + 2 * shape.kv_per_token * depth) / bandwidth
 
     def prompt_seconds(start: int, count: int) -> float:
         attention = 4 * shape.layers * shape.heads * shape.head_size * (start + count / 2)
-        return max(count * (2 * shape.active_weights + attention) / flops, read_seconds(start))
+        return max(count * (2 * shape.active_params + attention) / flops, read_seconds(start))
 
     for depth in (512, 7680, 30000):
         cold, cached, decode = prompt_seconds(0, depth), prompt_seconds(depth, 32), 1 / read_seconds(depth)

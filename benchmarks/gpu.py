@@ -25,12 +25,12 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel
 
 from longreach_engine import EngineConfig, Output, Sampling
 from longreach_engine.config import pages_for
-from longreach_engine.core import build_core
 from longreach_engine.execution.runner import build_batch
-from longreach_engine.loading import build_model
 from longreach_engine.messages import Request
-from longreach_engine.plan import Chunk, Draw
-from longreach_engine.ranks import ALONE
+from longreach_engine.plan import Chunk, SamplingMetadata
+from longreach_engine.startup.core import build_core
+from longreach_engine.startup.model import build_model
+from longreach_engine.system.process_groups import SINGLE_RANK
 
 TOY = "--toy" in sys.argv
 DEVICE, DTYPE = ("cpu", "float16") if TOY else ("cuda", "bfloat16")
@@ -64,7 +64,7 @@ class Bench:
         with tempfile.TemporaryDirectory() as folder:
             config.save_pretrained(folder)
             chosen = EngineConfig(folder, device=DEVICE, dtype=DTYPE, kernels="triton", **settings)
-            self.core = build_core(chosen, build_model(chosen, ALONE, Path(folder), lambda: weights))
+            self.core = build_core(chosen, build_model(chosen, SINGLE_RANK, Path(folder), lambda: weights))
         self._ids = count()
 
     def run(
@@ -86,11 +86,16 @@ class Bench:
     def decode_attention_bandwidth(self, depth: int) -> float:
         runner = self.core.runner
         chunk = Chunk(
-            0, array("i", [0]), depth - 1, 1, array("i", range(pages_for(depth))), Draw(Sampling(), 0)
+            0,
+            array("i", [0]),
+            depth - 1,
+            1,
+            array("i", range(pages_for(depth))),
+            SamplingMetadata(Sampling(), 0),
         )
-        step = runner.memory.bind(build_batch([chunk], runner.angles))
-        shape = runner.memory.shape
-        kv = runner.memory.pages.kv
+        step = runner.kv_cache.bind(build_batch([chunk], runner.rotary_embedding))
+        shape = runner.kv_cache.shape
+        kv = runner.kv_cache.pages.kv
         qkv = kv[0].new_zeros(1, (shape.heads + 2 * shape.kv_heads) * shape.head_size).normal_()
         elapsed = seconds(lambda: [step.attend(layer, qkv) for layer in range(shape.layers)], repeats=10)
         return shape.kv_per_token * depth * qkv.itemsize / elapsed

@@ -9,7 +9,6 @@ from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from itertools import count
 from typing import Any, Self
 
-from longreach_engine import channel, launching
 from longreach_engine.config import FLUSH_SECONDS, EngineConfig
 from longreach_engine.errors import (
     ContextOverflowError,
@@ -22,13 +21,14 @@ from longreach_engine.messages import (
     Abort,
     Admission,
     EngineInfo,
-    Load,
     Output,
     Progress,
     Request,
     Sampling,
+    SchedulerStats,
     StepReport,
 )
+from longreach_engine.system import ipc, processes
 
 _FAREWELL_SECONDS = 2  # for a stopping engine to tell its other ranks
 
@@ -43,7 +43,7 @@ class Engine:
     info: EngineInfo
 
     def __init__(self, config: EngineConfig) -> None:
-        self.load = Load()
+        self.load = SchedulerStats()
         self.observers: list[Callable[[StepReport], None]] = []  # each is called after every step
         self.stopped = asyncio.Event()
         self._ids = count()
@@ -52,12 +52,11 @@ class Engine:
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                launching.command("worker", str(theirs.fileno())),
+                processes.leader_command(theirs.fileno()),
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env=launching.environment(),
             )
-        self._socket.sendall(channel.encode(config))
+        self._socket.sendall(ipc.encode(config))
 
     async def __aenter__(self) -> Self:
         reader, self._writer = await asyncio.open_connection(sock=self._socket)
@@ -127,7 +126,7 @@ class Engine:
             raise EngineError("The engine has stopped.")
         replies = self._replies[request.id] = asyncio.Queue()
         try:
-            self._writer.write(channel.encode(request))
+            self._writer.write(ipc.encode(request))
             while True:
                 output = await replies.get()
                 if output is None:
@@ -147,10 +146,10 @@ class Engine:
                     return
         finally:
             if self._replies.pop(request.id, None) and not self._writer.is_closing():
-                self._writer.write(channel.encode(Abort(request.id)))
+                self._writer.write(ipc.encode(Abort(request.id)))
 
     async def _listen(self, reader: asyncio.StreamReader, ready: "asyncio.Future[EngineInfo]") -> None:
-        decoder = channel.Decoder()
+        decoder = ipc.MessageDecoder()
         try:
             with contextlib.suppress(ConnectionError):
                 while data := await reader.read(1 << 18):

@@ -11,7 +11,7 @@ PAGE_SIZE = 64  # tokens, on one rank
 DEFAULT_CACHE_SIZE = 16 << 30
 MAX_RANKS = 64
 FLUSH_SECONDS = 10  # how long a stopping engine may go on saving pages
-EVERYTHING = 2**31 - 1  # the reach of a layer that does not slide
+FULL_ATTENTION = 2**31 - 1  # the reach of a layer that does not slide
 
 Device = Literal["auto", "cpu", "cuda"]
 DType = Literal["auto", "bfloat16", "float16", "float32"]
@@ -109,85 +109,97 @@ class EngineConfig:
 
 @dataclass(frozen=True)
 class LayerKind:
-    reach: int = EVERYTHING  # how many keys a query sees, its own included
-    rotary: int = 0  # which of the model's rotary embeddings it uses; the position rule changes the first
+    """How one layer attends."""
+
+    sliding_window: int = FULL_ATTENTION  # how many keys a query sees, its own included
+    rope: int = 0  # an index into the model's RoPE configs; `--rope` scales only the first
 
 
 @dataclass(frozen=True)
-class Experts:
-    count: int
-    active: int  # for each token
-    width: int
-    layers: frozenset[int]  # those that have experts in place of one MLP
-    renormalize: bool  # whether the active ones' shares add up to 1
+class MoEConfig:
+    num_experts: int
+    top_k: int  # experts for each token
+    intermediate_size: int  # of one expert
+    layers: frozenset[int]  # the layers that have experts in place of one MLP
+    renormalize: bool  # whether the chosen experts' routing weights are scaled to add up to 1
 
 
 @dataclass(frozen=True)
 class ModelShape:
+    """The model's sizes, which kernels, memory sizing and the scheduler's cost model all go by."""
+
     layers: int
-    hidden: int
-    mlp: int
+    hidden_size: int
+    intermediate_size: int
     heads: int
     kv_heads: int
     head_size: int
-    vocabulary: int
-    tied: bool  # whether the embedding is also the output head
-    kinds: tuple[LayerKind, ...] = ()  # for each layer, unless all are plain
-    experts: Experts | None = None
-    own_score_scale: float | None = None
+    vocab_size: int
+    tied: bool  # whether the embedding is also the LM head
+    kinds: tuple[LayerKind, ...] = ()  # one for each layer, or empty if all have the default
+    moe: MoEConfig | None = None
+    custom_softmax_scale: float | None = None
 
     def kind(self, layer: int) -> LayerKind:
         return self.kinds[layer] if self.kinds else LayerKind()
 
     def within(self, limit: int) -> "ModelShape":
-        """A reach that hides no key is dropped, since kernels are quicker without one."""
-        kinds = (replace(kind, reach=EVERYTHING) if kind.reach >= limit else kind for kind in self.kinds)
-        return replace(self, kinds=tuple(kinds))
+        """Drop sliding windows that cover the whole limit, since full attention has faster kernels."""
+        kinds = tuple(
+            replace(kind, sliding_window=FULL_ATTENTION) if kind.sliding_window >= limit else kind
+            for kind in self.kinds
+        )
+        return replace(self, kinds=kinds)
 
     @property
-    def score_scale(self) -> float:
-        return self.own_score_scale or 1 / math.sqrt(self.head_size)
+    def softmax_scale(self) -> float:
+        return self.custom_softmax_scale or 1 / math.sqrt(self.head_size)
 
     @property
-    def group(self) -> int:
+    def gqa_group(self) -> int:
         """How many query heads share a KV head."""
         return self.heads // self.kv_heads
 
     @cached_property
-    def active_weights(self) -> int:
-        """How many of the layers' weights one token is multiplied by."""
-        return self._layer_weights(self.experts.active if self.experts else 0)
+    def active_params(self) -> int:
+        """How many of the layers' parameters one token is multiplied by."""
+        return self._layer_params(self.moe.top_k if self.moe else 0)
 
     @cached_property
-    def weights(self) -> int:
-        layers = self._layer_weights(self.experts.count if self.experts else 0)
-        return layers + self.vocabulary * self.hidden * (1 if self.tied else 2)
+    def num_params(self) -> int:
+        layers = self._layer_params(self.moe.num_experts if self.moe else 0)
+        return layers + self._embedding_params * (1 if self.tied else 2)
 
-    def weights_read(self, tokens: int) -> int:
-        """By a step of that many tokens, at most."""
-        experts = min(self.experts.count, self.experts.active * tokens) if self.experts else 0
-        return self._layer_weights(experts) + self.vocabulary * self.hidden
+    def params_read(self, tokens: int) -> int:
+        """The most parameters that a step of that many tokens reads from memory."""
+        experts = min(self.moe.num_experts, self.moe.top_k * tokens) if self.moe else 0
+        return self._layer_params(experts) + self._embedding_params
 
-    def weight_bytes(self, number_size: int, weight_size: float) -> int:
-        """The embedding stays in `number_size`, so a head of smaller weights is always apart from it."""
-        if weight_size == number_size:
-            return self.weights * number_size
-        table = self.vocabulary * self.hidden
-        layers_and_head = self.weights if self.tied else self.weights - table
-        return int(layers_and_head * weight_size) + table * number_size
+    def weight_bytes(self, dtype_size: int, weight_size: float) -> int:
+        """The embedding is never quantized or packed, so an LM head that is cannot share its memory."""
+        if weight_size == dtype_size:
+            return self.num_params * dtype_size
+        layers_and_head = self.num_params if self.tied else self.num_params - self._embedding_params
+        return int(layers_and_head * weight_size) + self._embedding_params * dtype_size
 
     @property
     def kv_per_token(self) -> int:
-        """How many numbers a token leaves in the cache."""
+        """How many elements a token takes in the KV cache."""
         return 2 * self.layers * self.kv_heads * self.head_size
 
-    def page_bytes(self, number_size: int, quantized: bool) -> int:
-        """A quantized head has a byte for each number, and a float32 scale."""
-        head = self.head_size + 4 if quantized else self.head_size * number_size
-        return PAGE_SIZE * 2 * self.layers * self.kv_heads * head
+    def page_bytes(self, dtype_size: int, quantized: bool) -> int:
+        """A quantized head has a byte for each element, and a float32 scale."""
+        head_bytes = self.head_size + 4 if quantized else self.head_size * dtype_size
+        return PAGE_SIZE * 2 * self.layers * self.kv_heads * head_bytes
 
-    def _layer_weights(self, experts: int) -> int:
-        total = self.layers * (2 * (self.heads + self.kv_heads) * self.head_size + 3 * self.mlp)
-        if self.experts:
-            total += 3 * len(self.experts.layers) * (experts * self.experts.width - self.mlp)
-        return total * self.hidden
+    @property
+    def _embedding_params(self) -> int:
+        return self.vocab_size * self.hidden_size
+
+    def _layer_params(self, experts: int) -> int:
+        """Of all layers, counting that many experts in each MoE layer."""
+        attention_rows = 2 * (self.heads + self.kv_heads) * self.head_size
+        rows = self.layers * (attention_rows + 3 * self.intermediate_size)
+        if self.moe:
+            rows += 3 * len(self.moe.layers) * (experts * self.moe.intermediate_size - self.intermediate_size)
+        return rows * self.hidden_size

@@ -151,12 +151,12 @@ class Admission:
 
 
 @dataclass(frozen=True)
-class Load:
+class SchedulerStats:
     running: int = 0
     waiting: int = 0
     pages_in_use: int = 0  # held by sequences
     pages_cached: int = 0  # held by none, but kept for a later hit
-    pages_kept: int = 0  # of either kind, under a request's `keep_seconds`
+    pages_pinned: int = 0  # of either kind, under a request's `keep_seconds`
     level_bytes: dict[str, int] = field(default_factory=dict)  # in use in each lower level
 
 
@@ -169,10 +169,10 @@ class StepReport:
     admissions: list[Admission] = field(default_factory=list)
     preemptions: int = 0
     tier_changes: int = 0  # replies that grew into the next tier, and so start over
-    guesses: int = 0  # tokens that were run before they were drawn
-    right_guesses: int = 0
+    draft_tokens: int = 0  # tokens that were run before they were drawn
+    accepted_draft_tokens: int = 0
     evictions: list[float] = field(default_factory=list)  # seconds since each page's last use
-    load: Load = field(default_factory=Load)
+    load: SchedulerStats = field(default_factory=SchedulerStats)
 
 
 @dataclass(frozen=True)
@@ -193,7 +193,7 @@ class EngineInfo:
     levels: tuple[str, ...] = ("memory",)  # of the cache
     page_size: int = PAGE_SIZE  # tokens
     ranks: int = 1
-    runs_ahead: bool = False  # whether the runner starts a decode before it is planned
+    async_scheduling: bool = False  # whether the runner starts a decode before it is planned
 
     @property
     def window(self) -> int:

@@ -1,4 +1,4 @@
-"""One step's decision and its result, as plain data; and the one thing that the cache does to KV."""
+"""What the scheduler and the model runner exchange, as plain data: one step's plan, and its result."""
 
 from array import array
 from dataclasses import dataclass, field
@@ -6,89 +6,98 @@ from typing import Protocol
 
 from longreach_engine.messages import Logprobs, Sampling
 
-MAX_SCORED_ROWS = 256  # in a step, since each is a row of logits
+MAX_SCORED_ROWS = 256  # prompt logprobs in one step, since each takes a whole row of logits
+
+ChunkKey = tuple[int, int]  # a request's id, and the position of the chunk's first token
 
 
 @dataclass(frozen=True, slots=True)
-class Shaping:
-    """Changes to the logits, in this order."""
+class LogitsEdits:
+    """What a request's logits processors do to one row of logits, in this order."""
 
-    seen: "array[int]"  # tokens under the repetition penalty
-    shifted: "array[int]"  # distinct tokens, and what to add to each
-    shifts: "array[float]"
-    allowed: bytes | None  # a bit for each token
+    repeated_tokens: "array[int]"  # those under the repetition penalty
+    biased_tokens: "array[int]"  # distinct tokens
+    biases: "array[float]"  # what to add to each: `logit_bias`, the other penalties, and -inf for a ban
+    grammar_bitmask: bytes | None  # a bit for each token, set if it is allowed
 
 
 @dataclass(frozen=True, slots=True)
 class Scoring:
+    """A request for prompt logprobs."""
+
     targets: "array[int]"  # the prompt's next token, for each of the chunk's first rows
-    top: int
+    top: int  # how many of the likeliest tokens to report too
 
 
 @dataclass(frozen=True, slots=True)
-class Draw:
-    """How to sample a token. The same seed gives the same token from the same logits."""
+class SamplingMetadata:
+    """How to sample one token. The same seed gives the same token from the same logits."""
 
-    sampling: Sampling
+    params: Sampling
     seed: int
-    shaping: Shaping | None = None
+    logits_edits: LogitsEdits | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """Consecutive tokens of one sequence, whose KV this step computes."""
+    """Consecutive tokens of one sequence whose KV this step computes: part of a prefill, or one decode."""
 
     request_id: int
     tokens: "array[int]"
     start: int  # the position of the first
     tier: int
     pages: "array[int]"  # the sequence's page table
-    draw: Draw | None  # set when the chunk reaches the sequence's end
-    next_draw: Draw | None = None  # set if only a stop token can prevent a decode in the next step
+    sampling: SamplingMetadata | None  # set when the chunk reaches the sequence's end
+    # For async scheduling: set if the next step will decode this sequence, unless a stop token is sampled.
+    next_sampling: SamplingMetadata | None = None
     scoring: Scoring | None = None
-    admitted: int = 0  # the step at which the sequence last got its pages
-    guessed: bool = False  # its one token is a guess at what the chunk before it will draw
+    admitted_step: int = 0  # the step at which the sequence last got its pages
+    is_draft: bool = False  # its one token is a draft of what the chunk before it will sample
 
     @staticmethod
-    def blank(tokens: int, page: int = 0) -> "Chunk":
-        """Work of no request, for warming up and padding. It writes to one page."""
-        return Chunk(-1, array("i", [0] * tokens), 0, 1, array("i", [page]), Draw(Sampling(), 0))
+    def dummy(tokens: int, page: int = 0) -> "Chunk":
+        """A chunk of no request, for warm-up and padding. It writes to one page."""
+        sampling = SamplingMetadata(Sampling(), seed=0)
+        return Chunk(-1, array("i", [0] * tokens), 0, 1, array("i", [page]), sampling)
 
     @property
-    def key(self) -> tuple[int, int]:
+    def key(self) -> ChunkKey:
         return self.request_id, self.start
 
     @property
-    def wanted(self) -> int:
+    def num_logits(self) -> int:
         """How many of the last rows need logits."""
-        return len(self.tokens) if self.scoring else int(self.draw is not None)
-
-
-@dataclass(frozen=True, slots=True)
-class Sample:
-    token: int
-    logprobs: Logprobs | None = None
-
-
-@dataclass(frozen=True)
-class Samples:
-    drawn: dict[tuple[int, int], Sample | None]  # by a chunk's key; None if its logits were not finite
-    seconds: float  # how long the step took
-    scores: dict[int, list[Logprobs]] = field(default_factory=dict)  # for each chunk with scoring
+        return len(self.tokens) if self.scoring else int(self.sampling is not None)
 
 
 Plan = list[Chunk]
 
 
-class PageMemory(Protocol):
-    """Whole pages as bytes, in a backend's own layout. `read` and `write` may run beside a step."""
+@dataclass(frozen=True, slots=True)
+class SampledToken:
+    token: int
+    logprobs: Logprobs | None = None
 
-    size: int  # of a page
+
+@dataclass(frozen=True)
+class StepResult:
+    sampled: dict[ChunkKey, SampledToken | None]  # None where the logits were not finite
+    seconds: float  # how long the step took
+    prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)  # by request id
+
+
+class PageStorage(Protocol):
+    """The cache's only access to KV: whole pages as bytes, in a backend's own layout.
+
+    `read` and `write` may run on other threads during a step.
+    """
+
+    size: int  # of a page, in bytes
 
     def copy(self, source: int, target: int) -> None: ...
 
     def fence(self) -> None:
-        """Make later writes follow the steps that are under way, which may yet touch a page."""
+        """Order later writes after the steps already queued on the device, which may still touch a page."""
 
     def read(self, page: int) -> memoryview: ...
 

@@ -9,8 +9,9 @@ import uvicorn
 from fastapi import FastAPI
 
 from longreach_engine import Engine, EngineError
-from longreach_server.api import chat, completions, errors, models, responses, status, tokens
+from longreach_server.api import errors, status
 from longreach_server.api.guard import Guard
+from longreach_server.api.openai import chat, completions, models, responses, tokens
 from longreach_server.service import Service, Settings
 
 _DRAIN_SECONDS = 30

@@ -6,11 +6,11 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 
 from longreach_engine import EngineError, Output, Progress, Sampling
+from longreach_server.chat.output_parser import END_THINK, THINK, Parts, Reader, Reading
+from longreach_server.chat.tool_calls import MARKERS
 from longreach_server.metrics import cache_result
 from longreach_server.service import Service
 from longreach_server.text.detokenizer import Detokenizer, StopScanner
-from longreach_server.text.reader import END_THINK, THINK, Parts, Reader, Reading
-from longreach_server.text.tools import MARKERS
 from longreach_server.text.truncation import Prompt
 
 

@@ -59,14 +59,14 @@ class Metrics:
         self._pages["in_use"].set(load.pages_in_use)
         self._pages["cached"].set(load.pages_cached)
         self._pages["free"].set(pages - load.pages_in_use - load.pages_cached)
-        self._kept.set(load.pages_kept)
+        self._kept.set(load.pages_pinned)
         self._level_bytes["memory"].set((load.pages_in_use + load.pages_cached) * self._info.page_bytes)
         for level, size in load.level_bytes.items():
             self._level_bytes[level].set(size)
         self._preemptions.inc(report.preemptions)
         self._recomputes.inc(report.tier_changes)
-        self._guesses.inc(report.guesses)
-        self._right_guesses.inc(report.right_guesses)
+        self._guesses.inc(report.draft_tokens)
+        self._right_guesses.inc(report.accepted_draft_tokens)
         self._evictions.inc(len(report.evictions))
         for age in report.evictions:
             self._eviction_age.observe(age)

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
 from longreach_engine import Engine, RequestError
+from longreach_server.chat.template import ChatTemplate
 from longreach_server.metrics import Metrics
 from longreach_server.text.defaults import read_defaults
-from longreach_server.text.template import ChatTemplate
 from longreach_server.text.tokenizer import Tokenizer
 from longreach_server.text.truncation import Truncator
 

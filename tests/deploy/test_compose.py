@@ -10,7 +10,7 @@ import pytest
 import typer
 import yaml
 
-from longreach_server.commands import app
+from longreach_cli.commands import app
 from support.deployment import ROOT, SERVICES, free_port, needs
 from support.serving import serving
 

@@ -81,15 +81,16 @@ def compile_in_place_of_launching(capability):
 
 
 def main(capability, dtype, head_size, group, family, rule):
-    from longreach_engine import EngineConfig, Sampling
-    from longreach_engine.execution.capacity import Capacity
-    from longreach_engine.execution.device_backend import DeviceBackend
     from longreach_engine.model.assembly import load_decoder
-    from longreach_engine.model.description import describe
-    from longreach_engine.model.weights import FileWeights
-    from longreach_engine.plan import Chunk, Draw
-    from longreach_engine.positions.angles import Angles
+
+    from longreach_engine import EngineConfig, Sampling
+    from longreach_engine.execution.gpu_backend import GPUBackend
+    from longreach_engine.model.checkpoint.config import read_model_config
+    from longreach_engine.model.checkpoint.weights import FileWeights
+    from longreach_engine.plan import Chunk, SamplingMetadata
+    from longreach_engine.positions.rotary_embedding import RotaryEmbedding
     from longreach_engine.positions.tiers import Tiers
+    from longreach_engine.startup.capacity import KVCapacity
     from support.models import write_model
 
     compiled = compile_in_place_of_launching(int(capability))
@@ -102,8 +103,8 @@ def main(capability, dtype, head_size, group, family, rule):
             vocab_size=5001,
             hidden_size=112,
         )
-        model = describe(folder)
-        backend = DeviceBackend(
+        model = read_model_config(folder)
+        backend = GPUBackend(
             EngineConfig(
                 name,
                 max_step_tokens=400,
@@ -119,15 +120,15 @@ def main(capability, dtype, head_size, group, family, rule):
             QUANTIZED.get((family, dtype), "none"),
         )
         decoder = load_decoder(model, weights, backend.kernels, quantization=quantization)
-    angles = Angles(model.rotaries, Tiers(256, rule), model.shape.head_size, 6400)
-    backend.rehearse(decoder, angles)
-    runner = backend.runner(decoder, angles, Capacity(pages=100, limit=6400))
+    rotary_embedding = RotaryEmbedding(model.rope_configs, Tiers(256, rule), model.shape.head_size, 6400)
+    backend.rehearse(decoder, rotary_embedding)
+    runner = backend.runner(decoder, rotary_embedding, KVCapacity(pages=100, limit=6400))
     warm = dict(compiled)
 
     rng, table = random.Random(0), array("i", range(100))
     for _ in range(60):
         counts = [1] * rng.choice([0, 1, 3, 16, 37]) + rng.sample([2, 5, 16, 33, 129, 200], rng.randrange(3))
-        draws = [None, *(Draw(Sampling(top_k=k, logprobs=n), 0) for k, n in ((0, None), (9, 3)))]
+        draws = [None, *(SamplingMetadata(Sampling(top_k=k, logprobs=n), 0) for k, n in ((0, None), (9, 3)))]
         chosen = [rng.choice(draws[count == 1 :]) for count in counts]
         runner.run(
             [

@@ -52,9 +52,9 @@ def test_a_decode_that_ran_ahead_is_run_again_if_its_sequence_lost_its_pages_mea
         driver.step()
     queues, runner = driver.core.scheduler._queues, driver.core.runner
     (sequence,) = queues.running
-    computed, page = sequence.computed, sequence.chain.pages[0]
+    computed, page = sequence.computed, sequence.page_table.pages[0]
     with torch.inference_mode():  # as a copy from a sibling's page would, on the way back in
-        runner.memory.pages.kv[:, :, page * 64 + computed] = 9
+        runner.kv_cache.pages.kv[:, :, page * 64 + computed] = 9
     sequence.admitted += 1
     driver.finish()
     assert_matches_transformers(small, prompt, driver.outputs[request], WINDOW)

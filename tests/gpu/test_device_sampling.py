@@ -5,7 +5,7 @@ import torch
 from longreach_engine import Sampling
 from longreach_engine.execution import sampling as host
 from longreach_engine.kernels.gpu import sampling as device
-from longreach_engine.plan import Draw
+from longreach_engine.plan import SamplingMetadata
 from support.driving import TRITON_DEVICE
 from support.models import assert_drawn_as_transformers_filters
 
@@ -14,7 +14,9 @@ LOGITS = np.random.default_rng(0).normal(0, 1.5, 50).astype(np.float32)
 
 def draw(rows, samplings):
     logits = torch.tensor(np.array(rows), device=TRITON_DEVICE)
-    return device.sample(logits, logits, [Draw(sampling, seed) for seed, sampling in enumerate(samplings)])
+    return device.sample(
+        logits, logits, [SamplingMetadata(sampling, seed) for seed, sampling in enumerate(samplings)]
+    )
 
 
 @pytest.mark.parametrize(
@@ -42,7 +44,7 @@ def test_rows_keep_their_own_settings_across_a_large_vocabulary():
     drawn = draw(logits, samplings)
     assert drawn.tokens.min() >= 0
     for row, sampling, ours in zip(logits, samplings, drawn.wait(), strict=True):
-        expected = host.sample(row, row, Draw(sampling, 0))
+        expected = host.sample(row, row, SamplingMetadata(sampling, 0))
         assert (ours and ours.token) == (expected and expected.token)
         if ours and sampling.logprobs is not None:
             assert ours.logprobs.chosen == pytest.approx(expected.logprobs.chosen, abs=1e-4)

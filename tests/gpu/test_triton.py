@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from longreach_engine.config import ModelShape
-from longreach_engine.kernels.batch import Spans
-from longreach_engine.kernels.gpu import contest
+from longreach_engine.kernels.batch import AttentionMetadata
+from longreach_engine.kernels.gpu import autotune
 from longreach_engine.kernels.gpu.backend import TritonKernels
 from longreach_engine.kernels.gpu.library import Library, operations
-from longreach_engine.kernels.gpu.shared import plan_shared_tasks
+from longreach_engine.kernels.gpu.shared_prefix import plan_shared_tasks
 from longreach_engine.kernels.gpu.tasks import choose_tilings, most_partials, plan_tasks
 from support.driving import TRITON_DEVICE
 from support.kernels import MIXED_STEPS, QUESTIONS, UNPAIRED_STEPS, Subject, climbing
@@ -63,9 +63,9 @@ def test_a_long_past_is_split_and_merged():
     subject(torch.float32).check_attention(32, 2, [(500, 2), (1, 1), (20, 0), (1, 0)])
 
 
-@pytest.mark.parametrize("reach", [1, 100])
-def test_a_sliding_layer_sees_only_its_reach(reach):
-    subject(torch.float32).check_attention(32, 1, [(300, 10), (1, 1)], reach=reach)
+@pytest.mark.parametrize("sliding_window", [1, 100])
+def test_a_sliding_layer_sees_only_its_reach(sliding_window):
+    subject(torch.float32).check_attention(32, 1, [(300, 10), (1, 1)], sliding_window=sliding_window)
 
 
 def test_grouped_attention_matches():
@@ -76,9 +76,9 @@ def test_int8_kv_matches_and_hides_an_earlier_owners_nan():
     subject(torch.float16, quantized_kv=True).check_attention(80, 2, [(70, 3), (1, 1)], stale=np.nan)
 
 
-@pytest.mark.parametrize("options", [{}, {"reach": 100}, {"rule": "grouped"}])
+@pytest.mark.parametrize("options", [{}, {"sliding_window": 100}, {"rule": "grouped"}])
 def test_attention_over_stripes_merges_to_the_whole(options):
-    subject(torch.float16, not options).check_attention(32, 1, [(300, 2), (1, 1)], stripes=3, **options)
+    subject(torch.float16, not options).check_attention(32, 1, [(300, 2), (1, 1)], shards=3, **options)
 
 
 def test_decodes_that_share_a_prefix_match_each_alone():
@@ -92,7 +92,9 @@ def test_a_shared_prefix_is_read_once_by_tasks_of_a_fixed_number():
         starts, counts, offsets = np.array(
             [[2000 * 64 + 5] * 32, [1] * 32, range(0, tables.size, 2001)], np.int32
         )
-        return plan_shared_tasks(Spans(starts, counts, offsets, tables.flatten()), 4, tilings, 0 * counts)
+        return plan_shared_tasks(
+            AttentionMetadata(starts, counts, offsets, tables.flatten()), 4, tilings, 0 * counts
+        )
 
     apart = np.arange(32 * 2001, dtype=np.int32).reshape(32, -1)
     together = np.where(np.arange(2001) < 2000, apart[0], apart)
@@ -139,11 +141,11 @@ def test_only_a_library_that_runs_agrees_and_is_faster_wins_and_it_is_fully_plan
 
     def winner(seconds):
         times = iter(seconds)
-        monkeypatch.setattr(contest, "_timed", lambda work: (work().float(), next(times)))
+        monkeypatch.setattr(autotune, "_timed", lambda work: (work().float(), next(times)))
         candidates = [small_library(each, each.__name__) for each in (unsupported, wrong, right)]
-        return contest.fastest_library(memory, candidates, tokens=64, limit=9 * 64)
+        return autotune.fastest_library(memory, candidates, tokens=64, limit=9 * 64)
 
-    memory = subject(torch.float16).backends()[0].kv_memory(9)
+    memory = subject(torch.float16).backends()[0].allocate_kv_cache(9)
     assert winner([2, 1, 3]) is None
     assert winner([3, 1, 2]).name == "right"
     assert planned == {(queries, keys) for queries in (32, 64) for keys in (64, 128, 256, 512)}
@@ -157,8 +159,8 @@ def test_tasks_fill_each_partial_once_and_stay_within_their_bounds(seed):
     counts = rng.choice([1, 1, 1, 2, 5, 40, 700], rng.choice([1, 3, 40])).astype(np.int32)
     starts = rng.choice([0, 100, 30_000, 1_000_000], len(counts)).astype(np.int32)
     starts[:: seed % 3 + 1] = starts[0]  # so that some are parties
-    spans = Spans(starts, counts, np.zeros_like(counts), np.arange(16_000, dtype=np.int32))
-    plan = (plan_tasks, plan_shared_tasks)[seed % 2](spans, group, tilings, np.zeros_like(counts))
+    metadata = AttentionMetadata(starts, counts, np.zeros_like(counts), np.arange(16_000, dtype=np.int32))
+    plan = (plan_tasks, plan_shared_tasks)[seed % 2](metadata, group, tilings, np.zeros_like(counts))
     assert plan.edges[-1] <= most_partials(counts.sum(), group, tilings)
 
     filled, keys = np.zeros((plan.edges[-1], group), int), np.zeros(counts.sum() * group, int)
@@ -167,4 +169,4 @@ def test_tasks_fill_each_partial_once_and_stay_within_their_bounds(seed):
         filled[partial + tokens * parts, members] += 1
         keys[first_row : first_row + rows] += (np.minimum(stop, tokens + shift + 1) - start).clip(0)
     assert (filled == 1).all()
-    assert (keys == spans.positions().repeat(group) + 1).all()
+    assert (keys == metadata.positions().repeat(group) + 1).all()

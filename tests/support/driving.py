@@ -9,8 +9,8 @@ import torch
 from longreach_engine import EngineConfig, Sampling
 from longreach_engine.cache.levels import LowerLevels
 from longreach_engine.cache.prefix import PrefixCache
-from longreach_engine.core import load_core
 from longreach_engine.messages import Request
+from longreach_engine.startup.core import load_core
 from support.models import LIMIT
 
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 
 from longreach_engine import Sampling
-from longreach_engine.config import EVERYTHING, LayerKind, ModelShape, pages_for
+from longreach_engine.config import FULL_ATTENTION, LayerKind, ModelShape, pages_for
 from longreach_engine.execution.runner import build_batch
-from longreach_engine.kernels.interface import Dense, Norm, Stripe
+from longreach_engine.kernels.interface import KVShard, LinearWeights, NormWeights
 from longreach_engine.kernels.reference import ReferenceKernels, merge
-from longreach_engine.model.quantization import quantized
-from longreach_engine.plan import Chunk, Draw
-from longreach_engine.positions.angles import Angles
-from longreach_engine.positions.checkpoint import read_rotary
+from longreach_engine.model.quantization import quantize
+from longreach_engine.plan import Chunk, SamplingMetadata
+from longreach_engine.positions.rope_config import read_rope_config
+from longreach_engine.positions.rotary_embedding import RotaryEmbedding
 from longreach_engine.positions.tiers import Tiers
 
 MIXED_STEPS = [(130, 1, 63), (1, 1, 1), (0, 70, 1), (5, 1, 0)]
@@ -37,7 +37,7 @@ QUESTIONS = [
 
 def dense(outputs, inputs, biased=True):
     weight = (torch.randn(outputs, inputs) / inputs**0.5).bfloat16()
-    return Dense(weight, torch.randn(outputs) if biased else None)
+    return LinearWeights(weight, torch.randn(outputs) if biased else None)
 
 
 def climbing(qkv):
@@ -49,14 +49,14 @@ def climbing(qkv):
     return qkv
 
 
-def by_stripes(memory, spans, queries, count):
+def by_shards(memory, metadata, queries, count):
     """The first stripe is read in place, and the others from a packed copy of the pages."""
-    pages = spans.tables[::-1].copy()
-    packed = replace(spans, tables=np.arange(len(pages), dtype=np.int32)[::-1].copy())
-    results = [memory.stripe_attention(spans, Stripe(0, count))(0, queries, None)]
+    pages = metadata.page_tables[::-1].copy()
+    packed = replace(metadata, page_tables=np.arange(len(pages), dtype=np.int32)[::-1].copy())
+    results = [memory.shard_attention(metadata, KVShard(0, count))(0, queries, None)]
     for first in range(1, count):
         results.append(
-            memory.stripe_attention(packed, Stripe(first, count))(0, queries, memory.pack(0, pages))
+            memory.shard_attention(packed, KVShard(first, count))(0, queries, memory.gather_pages(0, pages))
         )
     return reduce(merge, results).out.flatten(1)
 
@@ -68,9 +68,9 @@ class Subject:
     tolerance: float  # for each row, relative: what rounding the inputs explains
     stored: torch.dtype = torch.bfloat16
 
-    def backends(self, head_size=64, group=1, reach=EVERYTHING):
+    def backends(self, head_size=64, group=1, sliding_window=FULL_ATTENTION):
         torch.manual_seed(0)
-        shape = ModelShape(1, 64, 64, 2 * group, 2, head_size, 100, True, (LayerKind(reach),))
+        shape = ModelShape(1, 64, 64, 2 * group, 2, head_size, 100, True, (LayerKind(sliding_window),))
         return self.kernels(shape), ReferenceKernels(shape, torch.float32)
 
     def assert_close(self, ours, exact, slack=1.0):
@@ -80,15 +80,15 @@ class Subject:
 
     def check_linear_layers(self, rows, outputs, inputs, biased=True, quantization="none"):
         ours, exact = self.backends()
-        first, second = (quantized(dense(outputs, inputs, biased), quantization) for _ in range(2))
+        first, second = (quantize(dense(outputs, inputs, biased), quantization) for _ in range(2))
         x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs)
-        norm = Norm(torch.rand(inputs) + 0.5, 1e-5)
+        norm = NormWeights(torch.rand(inputs) + 0.5, 1e-5)
         for name, weights, operands in (
-            ("projection", (first, norm), [30 * x]),
-            ("gated_projection", (first, second, norm, "silu"), [30 * x]),
-            ("residual_norm", (norm,), [30 * x, x]),
-            ("head_norm", (Norm(torch.rand(1, 16) + 0.5, 1e-5),), [30 * x]),
-            ("residual_projection", (first,), [x, residual]),
+            ("linear", (first, norm), [30 * x]),
+            ("gated_linear", (first, second, norm, "silu"), [30 * x]),
+            ("norm_add", (norm,), [30 * x, x]),
+            ("qk_norm", (NormWeights(torch.rand(1, 16) + 0.5, 1e-5),), [30 * x]),
+            ("linear_add", (first,), [x, residual]),
         ):
             result = getattr(ours, name)(*weights)(*map(self.rows, operands))
             self.assert_close(result, getattr(exact, name)(*weights)(*operands))
@@ -103,28 +103,29 @@ class Subject:
         slack=1.5,
         order=torch.randperm,
         library=None,
-        reach=EVERYTHING,
+        sliding_window=FULL_ATTENTION,
         rule="dynamic-ntk",
-        stripes=1,
+        shards=1,
     ):
         """Run sequences in different tiers, each step taking the given number of tokens from each."""
         lengths = np.sum(steps, axis=0)
         count = sum(pages_for(length) for length in lengths)
-        rotary = read_rotary({"rope_type": "default", "rope_theta": 1e4}, head_size, 256)
-        angles = Angles([rotary], Tiers(256, rule), head_size, 64 * count)
+        rotary = read_rope_config({"rope_type": "default", "rope_theta": 1e4}, head_size, 256)
+        rotary_embedding = RotaryEmbedding([rotary], Tiers(256, rule), head_size, 64 * count)
         memories = [
-            backend.kv_memory(count, angles.grouping) for backend in self.backends(head_size, group, reach)
+            backend.allocate_kv_cache(count, rotary_embedding.grouping)
+            for backend in self.backends(head_size, group, sliding_window)
         ]
         if library:
             memories[0].library = library
         pages = iter(order(count).tolist())
         tables = [array("i", [next(pages) for _ in range(pages_for(length))]) for length in lengths]
-        width, draw = 2 * (group + 2) * head_size, Draw(Sampling(), 0)
+        width, draw = 2 * (group + 2) * head_size, SamplingMetadata(Sampling(), 0)
 
         if stale:
             everything = Chunk(0, array("i", [0] * 64 * count), 0, 1, array("i", range(count)), None)
             leftovers = self.rows(torch.full((64 * count, width), stale))
-            memories[0].bind(build_batch([everything], angles)).store(0, leftovers)
+            memories[0].bind(build_batch([everything], rotary_embedding)).rotate_and_store(0, leftovers)
 
         starts = np.zeros_like(lengths)
         for counts in steps:
@@ -141,22 +142,27 @@ class Subject:
                 if size
             ]
             starts += counts
-            batch = build_batch(plan, angles)
+            batch = build_batch(plan, rotary_embedding)
             ours, exact = (memory.bind(batch) for memory in memories)
             qkv = edit(torch.randn(sum(counts), width))
-            queries, expected = ours.store(0, self.rows(qkv)), exact.attend(0, exact.store(0, qkv))
+            queries, expected = (
+                ours.rotate_and_store(0, self.rows(qkv)),
+                exact.attend(0, exact.rotate_and_store(0, qkv)),
+            )
             self.assert_close(ours.attend(0, queries), expected, slack)
-            self.assert_close(ours.attend_wanted(0, ours.wanted(queries)), exact.wanted(expected), slack)
-            if stripes > 1:
+            self.assert_close(
+                ours.attend_logits_rows(0, ours.logits_rows(queries)), exact.logits_rows(expected), slack
+            )
+            if shards > 1:
                 alone = torch.as_tensor(queries)[:, : expected.shape[1]].contiguous()
-                self.assert_close(by_stripes(memories[0], batch.spans, alone, stripes), expected, slack)
+                self.assert_close(by_shards(memories[0], batch.attention, alone, shards), expected, slack)
 
     def check_sharing(self, group, pasts, **options):
         """One decode for each (document, shared pages, length), against each decode by itself."""
         backend, _ = self.backends(32, group, **options)
-        memory, width = backend.kv_memory(200), 2 * (group + 2) * 32
-        angles = Angles(
-            [read_rotary({"rope_type": "default", "rope_theta": 1e4}, 32, 256)], Tiers(256), 32, 256
+        memory, width = backend.allocate_kv_cache(200), 2 * (group + 2) * 32
+        rotary_embedding = RotaryEmbedding(
+            [read_rope_config({"rope_type": "default", "rope_theta": 1e4}, 32, 256)], Tiers(256), 32, 256
         )
         for page in range(200):
             numbers = torch.randn(2 * 2 * 64 * 32).to(self.stored)
@@ -166,9 +172,9 @@ class Subject:
             pages = [*range(50 * document, 50 * document + shared), *islice(own, pages_for(length) - shared)]
             plan.append(Chunk(0, array("i", [0]), length - 1, 1, array("i", pages), None))
         queries = self.rows(torch.randn(len(plan), width))
-        together = memory.bind(build_batch(plan, angles)).attend(0, queries)
+        together = memory.bind(build_batch(plan, rotary_embedding)).attend(0, queries)
         alone = [
-            memory.bind(build_batch([chunk], angles)).attend(0, queries[at : at + 1])
+            memory.bind(build_batch([chunk], rotary_embedding)).attend(0, queries[at : at + 1])
             for at, chunk in enumerate(plan)
         ]
         return torch.as_tensor(together), torch.cat([torch.as_tensor(each) for each in alone])

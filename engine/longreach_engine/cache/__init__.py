@@ -1,1 +1,4 @@
-"""Which page holds which prefix. Page ids only; the KV itself belongs to the kernels."""
+"""Prefix caching: which page holds which prefix, and which page is evicted next.
+
+This package deals in page ids and bytes. The KV tensors belong to the kernels.
+"""

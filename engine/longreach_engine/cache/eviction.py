@@ -1,8 +1,8 @@
-"""The order in which idle pages are evicted. All is O(1) for each page.
+"""The order in which cached pages are evicted: a segmented LRU. Every operation is O(1) for each page.
 
-Pages used once go first, so that a scan of one-off prompts cannot flush those that have been *proven*
-by a hit. Pages *kept* until a deadline go last. Within each class the least recently used goes first.
-A page's ancestors are proven and kept if it is, and are released after it, so they always outlast it.
+*Probationary* pages, which have been used once, go first, so that a scan of one-off prompts cannot flush
+the *protected* ones, which have had a hit. Pages *pinned* by a request's `ttl` go last. A page's ancestors
+are protected or pinned whenever it is, and are released after it, so they always outlast it.
 """
 
 import heapq
@@ -11,86 +11,89 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
-_PROVEN_SHARE = 0.75  # of the pool; the rest is for new prefixes to prove themselves in
-_KEPT_SHARE = 0.5
+_PROTECTED_SHARE = 0.75  # of all pages; the rest lets new prefixes stay long enough to get a hit
+_PINNED_SHARE = 0.5
 
 
-class EvictionOrder:
+class Evictor:
     def __init__(self, pages: int, now: Callable[[], float] = time.monotonic) -> None:
         self._pages, self._now = pages, now
-        # Each maps an idle page to when it was last used, oldest first.
-        self._classes = self._once, self._proven_idle, self._kept_idle = [
+        # Each segment maps its cached pages to when they were last used, oldest first.
+        self._probation_lru, self._protected_lru, self._pinned_lru = (
             OrderedDict[int, float]() for _ in range(3)
-        ]
-        self._proven: set[int] = set()
-        self._deadlines: dict[int, int] = {}
-        self._due: dict[int, dict[int, None]] = {}  # pages by deadline, tails first
-        self._due_times: list[int] = []  # a heap
-        self._ages: list[float] = []
+        )
+        self._segments = self._probation_lru, self._protected_lru, self._pinned_lru
+        # These cover pages that are in use too, and decide which segment each joins when it is released.
+        self._protected: set[int] = set()
+        self._pinned_until: dict[int, int] = {}  # a deadline in whole seconds
+        self._pinned_by_deadline: dict[int, dict[int, None]] = {}  # ordered sets, with a prefix's tail first
+        self._deadline_heap: list[int] = []
+        self._eviction_ages: list[float] = []
 
     def __len__(self) -> int:
-        return sum(map(len, self._classes))
+        return sum(map(len, self._segments))
 
     @property
-    def kept(self) -> int:
-        self._expire()
-        return len(self._deadlines)
+    def pinned(self) -> int:
+        self._expire_pins()
+        return len(self._pinned_until)
 
-    def add(self, page: int, since: float | None = None) -> None:
-        own = (
-            self._kept_idle
-            if page in self._deadlines
-            else self._proven_idle
-            if page in self._proven
-            else self._once
-        )
-        own[page] = self._now() if since is None else since
-        if len(self._proven_idle) > _PROVEN_SHARE * self._pages:
-            oldest, self._once[oldest] = self._proven_idle.popitem(last=False)
-            self._proven.remove(oldest)
+    def add(self, page: int, last_used: float | None = None) -> None:
+        if page in self._pinned_until:
+            segment = self._pinned_lru
+        elif page in self._protected:
+            segment = self._protected_lru
+        else:
+            segment = self._probation_lru
+        segment[page] = self._now() if last_used is None else last_used
+        if len(self._protected_lru) > _PROTECTED_SHARE * self._pages:
+            demoted, demoted_last_used = self._protected_lru.popitem(last=False)
+            self._probation_lru[demoted] = demoted_last_used
+            self._protected.remove(demoted)
 
     def remove(self, page: int) -> None:
-        for each in self._classes:
-            each.pop(page, None)
+        for segment in self._segments:
+            segment.pop(page, None)
 
     def evict(self) -> int:
-        self._expire()
-        page, since = next(filter(None, self._classes)).popitem(last=False)
-        self._proven.discard(page)
-        self._unkeep(page)
-        self._ages.append(self._now() - since)
+        self._expire_pins()
+        page, last_used = next(segment for segment in self._segments if segment).popitem(last=False)
+        self._protected.discard(page)
+        self._unpin(page)
+        self._eviction_ages.append(self._now() - last_used)
         return page
 
-    def evictions(self) -> list[float]:
-        """For each page evicted since the last call, how many seconds it had been idle."""
-        ages, self._ages = self._ages, []
+    def take_eviction_ages(self) -> list[float]:
+        """For each page evicted since the last call, how many seconds it had been unused."""
+        ages, self._eviction_ages = self._eviction_ages, []
         return ages
 
-    def prove(self, prefix: Sequence[int]) -> None:
-        """`prefix` is a chain's first pages, which it holds."""
-        self._proven.update(prefix)
+    def protect(self, prefix: Sequence[int]) -> None:
+        """`prefix` is the first pages of a running sequence."""
+        self._protected.update(prefix)
 
-    def keep(self, prefix: Sequence[int], seconds: float) -> int:
-        """Keep as many of a held prefix's first pages as the budget allows, and return how many."""
-        room = int(_KEPT_SHARE * self._pages) - self.kept
-        count = min(len(prefix), room + sum(page in self._deadlines for page in prefix))
+    def pin(self, prefix: Sequence[int], seconds: float) -> int:
+        """Pin as many of a running sequence's first pages as the pinned share allows, and return how many."""
+        room = int(_PINNED_SHARE * self._pages) - self.pinned
+        count = min(len(prefix), room + sum(page in self._pinned_until for page in prefix))
         deadline = math.ceil(self._now() + seconds)
-        if deadline not in self._due:
-            self._due[deadline] = {}
-            heapq.heappush(self._due_times, deadline)
+        if deadline not in self._pinned_by_deadline:
+            self._pinned_by_deadline[deadline] = {}
+            heapq.heappush(self._deadline_heap, deadline)
         for page in reversed(prefix[:count]):
-            if self._deadlines.get(page, 0) <= deadline:
-                self._unkeep(page)
-                self._deadlines[page], self._due[deadline][page] = deadline, None
+            if self._pinned_until.get(page, 0) <= deadline:
+                self._unpin(page)
+                self._pinned_until[page] = deadline
+                self._pinned_by_deadline[deadline][page] = None
         return count
 
-    def _unkeep(self, page: int) -> None:
-        if page in self._deadlines:
-            del self._due[self._deadlines.pop(page)][page]
+    def _unpin(self, page: int) -> None:
+        if page in self._pinned_until:
+            del self._pinned_by_deadline[self._pinned_until.pop(page)][page]
 
-    def _expire(self) -> None:
-        while self._due_times and self._due_times[0] <= self._now():
-            for page in self._due.pop(heapq.heappop(self._due_times)):
-                del self._deadlines[page]
-                if page in self._kept_idle:
-                    self.add(page, self._kept_idle.pop(page))
+    def _expire_pins(self) -> None:
+        while self._deadline_heap and self._deadline_heap[0] <= self._now():
+            for page in self._pinned_by_deadline.pop(heapq.heappop(self._deadline_heap)):
+                del self._pinned_until[page]
+                if page in self._pinned_lru:
+                    self.add(page, self._pinned_lru.pop(page))

@@ -1,8 +1,8 @@
-"""The prefix cache: full pages, found again by a chain of hashes, and then the part of one more.
+"""The prefix cache. Full pages are found by chained hashes, and part of one more page is reused by a copy.
 
-A hash only finds a candidate. A hit also needs the same tokens and the very same parent page, so
-a collision is a miss. Whoever holds a page holds its ancestors, and releases them after it; a page
-is therefore always evicted before its parent, and a stored parent id never goes stale.
+A hash only finds a candidate. A hit also needs the same tokens and the very same parent page, so a
+collision is a miss. A sequence that holds a page also holds its ancestors, and releases them after it.
+So a page is always evicted before its parent, and a stored parent id never goes stale.
 """
 
 import json
@@ -16,27 +16,27 @@ from typing import NamedTuple
 
 import xxhash
 
-from longreach_engine.cache.allocator import Allocator
-from longreach_engine.cache.branches import Branches, Parent
-from longreach_engine.cache.chain import Chain
+from longreach_engine.cache.allocator import PageAllocator
 from longreach_engine.cache.levels import LowerLevels
+from longreach_engine.cache.page_table import PageTable
+from longreach_engine.cache.partial_hits import Parent, PartialHitIndex
 from longreach_engine.config import PAGE_SIZE
 
-_REMEMBERED_POOLS = 8  # evicted keys are remembered for this many times the pool's pages
+_EVICTED_HASHES_PER_PAGE = 8  # how many evicted hashes are remembered, for each page of the cache
 
 
 class _Content(NamedTuple):
-    key: bytes | None  # a page that is not full has none
+    hash: bytes | None  # a page that is not full has none
     parent: Parent
     tokens: bytes
 
 
-def _parent(chain: Chain, index: int, pages: Sequence[int]) -> Parent:
-    return pages[index - 1] if index else chain.scope
+def _parent(table: PageTable, index: int, pages: Sequence[int]) -> Parent:
+    return pages[index - 1] if index else table.scope
 
 
-def _content(chain: Chain, index: int, pages: Sequence[int]) -> _Content:
-    return _Content(chain.keys[index], _parent(chain, index, pages), chain.page_bytes(index))
+def _content(table: PageTable, index: int, pages: Sequence[int]) -> _Content:
+    return _Content(table.hashes[index], _parent(table, index, pages), table.page_tokens(index))
 
 
 class PrefixCache:
@@ -48,126 +48,129 @@ class PrefixCache:
         digest: Callable[[bytes], bytes] | None = None,
         page_size: int = PAGE_SIZE,
     ) -> None:
-        """`identity` names the weights, position rule and KV type that fill these pages."""
-        self.allocator, self.lower, self.page_size = Allocator(pages), lower, page_size
+        """`identity` is a hash of the weights, position rule and KV dtype that fill these pages."""
+        self.allocator, self.lower, self.page_size = PageAllocator(pages), lower, page_size
         self._identity = identity
         self._digest = digest or partial(xxhash.xxh3_128_digest, seed=secrets.randbits(64))
-        self._by_key: dict[bytes, int] = {}
+        self._page_by_hash: dict[bytes, int] = {}
         self._contents: dict[int, _Content] = {}
-        self._branches = Branches()
-        self._evicted: OrderedDict[bytes, None] = OrderedDict()
+        self._partial_hits = PartialHitIndex()
+        self._evicted_hashes: OrderedDict[bytes, None] = OrderedDict()
 
-    def chain(self, tokens: "array[int]", tier: int, namespace: tuple[str, ...]) -> Chain:
+    def new_page_table(self, tokens: "array[int]", tier: int, namespace: tuple[str, ...]) -> PageTable:
         scope = json.dumps({"model": self._identity, "tier": tier, "namespace": namespace})
-        return Chain(scope.encode(), tokens, self.page_size)
+        return PageTable(scope.encode(), tokens, self.page_size)
 
-    def keys(self, chain: Chain, most: int | None = None) -> list[bytes]:
-        """The keys of all full pages, or at least of the first `most`. Each is hashed once."""
-        for index in range(len(chain.keys), most or len(chain.tokens) // self.page_size):
-            parent = b"page:" + chain.keys[-1] if index else b"scope:" + chain.scope
-            chain.keys.append(self._digest(parent + chain.page_bytes(index)))
-        return chain.keys
+    def hashes(self, table: PageTable, count: int | None = None) -> list[bytes]:
+        """The hashes of all full pages, or at least of the first `count`. Each is computed once."""
+        for index in range(len(table.hashes), count or len(table.tokens) // self.page_size):
+            parent = b"page:" + table.hashes[-1] if index else b"scope:" + table.scope
+            table.hashes.append(self._digest(parent + table.page_tokens(index)))
+        return table.hashes
 
-    def reusable_keys(self, chain: Chain) -> list[bytes]:
-        return self.keys(chain)[: chain.reusable]
+    def reusable_hashes(self, table: PageTable) -> list[bytes]:
+        return self.hashes(table)[: table.reusable]
 
-    def match(self, chain: Chain) -> list[int]:
-        """The cached pages that the chain starts with."""
+    def match(self, table: PageTable) -> list[int]:
+        """The pages of the longest cached prefix."""
         hits: list[int] = []
-        for index in range(chain.reusable):
-            page = self._by_key.get(self.keys(chain, index + 1)[index])
-            if page is None or self._contents[page] != _content(chain, index, hits):
+        for index in range(table.reusable):
+            page = self._page_by_hash.get(self.hashes(table, index + 1)[index])
+            if page is None or self._contents[page] != _content(table, index, hits):
                 break
             hits.append(page)
         return hits
 
-    def once_cached(self, chain: Chain, first: int) -> int:
-        """How many of the chain's pages from `first` on would have hit in a larger pool."""
-        return sum(1 for _ in takewhile(self._evicted.__contains__, self.reusable_keys(chain)[first:]))
+    def count_evicted(self, table: PageTable, first: int) -> int:
+        """How many pages from index `first` on would have hit in a larger cache."""
+        hashes = self.reusable_hashes(table)[first:]
+        return sum(1 for _ in takewhile(self._evicted_hashes.__contains__, hashes))
 
-    def attach(self, chain: Chain, hits: list[int]) -> bool:
-        """Give a chain with no pages its hits and new pages for the rest, or nothing if they do not fit."""
-        already_held = sum(map(self.allocator.is_held, hits))
-        if chain.pages_needed() - already_held > self.allocator.available:
+    def allocate(self, table: PageTable, hits: list[int]) -> bool:
+        """Fill an empty table with its hits and then new pages. If they do not all fit, change nothing."""
+        already_in_use = sum(map(self.allocator.is_in_use, hits))
+        if table.pages_needed() - already_in_use > self.allocator.available:
             return False
         for page in hits:
             self.allocator.share(page)
-        chain.pages.extend(hits)
-        chain.published, chain.proven = len(hits), len(hits) + self.once_cached(chain, len(hits))
-        return self.grow(chain)
+        table.pages.extend(hits)
+        table.published = len(hits)
+        table.reused = len(hits) + self.count_evicted(table, len(hits))
+        return self.grow(table)
 
-    def borrow(self, chain: Chain) -> int:
-        """Copy into the page after the hits what a cached page shares with it. Returns how many tokens."""
-        index = chain.published
-        tokens = chain.page_bytes(index, len(chain.tokens) - 1)
-        shared, source = self._branches.closest(_parent(chain, index, chain.pages), tokens)
+    def copy_partial_hit(self, table: PageTable) -> int:
+        """Copy the best partial hit into the page after the full hits. Returns how many tokens it covers."""
+        index = table.published
+        tokens = table.page_tokens(index, len(table.tokens) - 1)
+        shared, source = self._partial_hits.best_match(_parent(table, index, table.pages), tokens)
         if shared:
-            self.lower.memory.copy(source, chain.pages[index])
+            self.lower.storage.copy(source, table.pages[index])
         return shared
 
-    def grow(self, chain: Chain, ahead: int = 0) -> bool:
-        """Give every token a slot, and `ahead` tokens more, if there is room."""
-        missing = chain.pages_needed(ahead) - len(chain.pages)
+    def grow(self, table: PageTable, lookahead: int = 0) -> bool:
+        """Give a slot to every token and to `lookahead` more. If they do not all fit, change nothing."""
+        missing = table.pages_needed(lookahead) - len(table.pages)
         if missing > self.allocator.available:
             return False
         for _ in range(missing):
-            page = self.allocator.take()
+            page = self.allocator.allocate()
             if page in self._contents:
-                self._forget(page)
-            chain.pages.append(page)
+                self._remove_from_index(page)
+            table.pages.append(page)
         return True
 
-    def publish(self, chain: Chain, written: int) -> None:
-        """Let others find the pages that the first `written` tokens fill."""
-        for index in range(chain.published, written // self.page_size):
-            self.keys(chain)
-            content, own = _content(chain, index, chain.pages), chain.pages[index]
-            page = self._by_key.setdefault(chain.keys[index], own)
+    def publish(self, table: PageTable, computed: int) -> None:
+        """Add the pages that the first `computed` tokens fill to the index, so that others can hit them."""
+        for index in range(table.published, computed // self.page_size):
+            self.hashes(table)
+            content, own = _content(table, index, table.pages), table.pages[index]
+            page = self._page_by_hash.setdefault(table.hashes[index], own)
             if page == own:
-                self._record(own, content)
-                self._pass_down(chain, index)
+                self._add_to_index(own, content)
+                self._offload(table, index)
             elif self._contents[page] == content:  # another sequence wrote the same page first
                 self.allocator.share(page)
-                self.allocator.release(own, keep=False)
-                chain.pages[index] = page
+                self.allocator.release(own, cache=False)
+                table.pages[index] = page
             else:
-                return  # a collision: this page and those after it stay private
-            chain.published += 1
+                return  # a hash collision: this page and those after it stay private
+            table.published += 1
 
-    def keep(self, chain: Chain, seconds: float) -> int:
-        """Hold the published pages for a time, as far as the budget allows. Returns their tokens."""
-        return self.page_size * self.allocator.idle.keep(chain.pages[: chain.published], seconds)
+    def pin(self, table: PageTable, seconds: float) -> int:
+        """Pin the published pages for a time, as far as there is room. Returns how many tokens are pinned."""
+        return self.page_size * self.allocator.evictor.pin(table.pages[: table.published], seconds)
 
-    def detach(self, chain: Chain, written: int = 0) -> None:
-        """Release the pages, last first, so that a tail is evicted before its head."""
-        index, rest = divmod(written, self.page_size)
-        if rest and index == chain.published:
-            tail = _Content(None, _parent(chain, index, chain.pages), chain.page_bytes(index, written))
-            if self._branches.closest(tail.parent, tail.tokens)[0] < rest:
-                self._record(chain.pages[index], tail)
-        for missing in self.lower.touch(chain):
-            self._pass_down(chain, missing)
-        self.allocator.idle.prove(chain.pages[: min(chain.proven, chain.published)])
-        while chain.pages:
-            page = chain.pages.pop()
-            self.allocator.release(page, keep=page in self._contents)
-        chain.published = 0
+    def free(self, table: PageTable, computed: int = 0) -> None:
+        """Release the pages, last first, so that a prefix's tail is evicted before its head."""
+        index, partial_tokens = divmod(computed, self.page_size)
+        if partial_tokens and index == table.published:
+            tail = _Content(None, _parent(table, index, table.pages), table.page_tokens(index, computed))
+            already_cached, _ = self._partial_hits.best_match(tail.parent, tail.tokens)
+            if already_cached < partial_tokens:
+                self._add_to_index(table.pages[index], tail)
+        for missing in self.lower.touch(table):
+            self._offload(table, missing)
+        self.allocator.evictor.protect(table.pages[: min(table.reused, table.published)])
+        while table.pages:
+            page = table.pages.pop()
+            self.allocator.release(page, cache=page in self._contents)
+        table.published = 0
 
-    def _pass_down(self, chain: Chain, index: int) -> None:
-        page = chain.pages[index]
+    def _offload(self, table: PageTable, index: int) -> None:
+        page = table.pages[index]
         content = self._contents[page]
-        self.lower.save(chain, index, lambda: self._contents.get(page) is content)
+        self.lower.save(table, index, is_intact=lambda: self._contents.get(page) is content)
 
-    def _record(self, page: int, content: _Content) -> None:
+    def _add_to_index(self, page: int, content: _Content) -> None:
         self._contents[page] = content
-        self._branches.add(content.parent, content.tokens, page)
+        self._partial_hits.add(content.parent, content.tokens, page)
 
-    def _forget(self, page: int) -> None:
-        key, parent, tokens = self._contents.pop(page)
-        self._branches.remove(parent, tokens, page)
-        if key is not None:
-            del self._by_key[key]
-            self._evicted[key] = None
-            self._evicted.move_to_end(key)
-            if len(self._evicted) > _REMEMBERED_POOLS * self.allocator.pages:
-                self._evicted.popitem(last=False)
+    def _remove_from_index(self, page: int) -> None:
+        page_hash, parent, tokens = self._contents.pop(page)
+        self._partial_hits.remove(parent, tokens, page)
+        if page_hash is not None:
+            del self._page_by_hash[page_hash]
+            self._evicted_hashes[page_hash] = None
+            self._evicted_hashes.move_to_end(page_hash)
+            if len(self._evicted_hashes) > _EVICTED_HASHES_PER_PAGE * self.allocator.pages:
+                self._evicted_hashes.popitem(last=False)

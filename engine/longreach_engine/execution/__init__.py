@@ -1,1 +1,1 @@
-"""From a plan to tokens: the batch, the forward pass and sampling."""
+"""Running a plan through the model: backends, model runners and CUDA graphs."""

@@ -1,4 +1,4 @@
-"""Running a plan through the model."""
+"""The model runner: it turns a plan into a batch, runs the forward pass, and samples."""
 
 import time
 from dataclasses import dataclass
@@ -8,53 +8,53 @@ import numpy as np
 import torch
 
 from longreach_engine.config import PAGE_SIZE
-from longreach_engine.execution.sampling import sample
-from longreach_engine.execution.scoring import take_scores
-from longreach_engine.execution.shaping import shape_logits
-from longreach_engine.kernels.batch import Batch, Spans
-from longreach_engine.kernels.interface import KVMemory, Rows
+from longreach_engine.kernels.batch import AttentionMetadata, Batch
+from longreach_engine.kernels.interface import Activations, KVCache
 from longreach_engine.model.decoder import Decoder
-from longreach_engine.plan import Plan, Samples
-from longreach_engine.positions.angles import Angles
+from longreach_engine.plan import Plan, StepResult
+from longreach_engine.positions.rotary_embedding import RotaryEmbedding
+from longreach_engine.sampling.logits import process_logits
+from longreach_engine.sampling.sampler import sample
+from longreach_engine.sampling.scoring import score_prompts
 
 
-def build_batch(plan: Plan, angles: Angles) -> Batch:
-    sizes = [(chunk.start, len(chunk.tokens), len(chunk.pages), chunk.wanted) for chunk in plan]
-    starts, counts, table_sizes, wanted = np.array(sizes, np.int32).T
-    tables = np.frombuffer(bytearray().join(chunk.pages for chunk in plan), np.int32)
+def build_batch(plan: Plan, rotary_embedding: RotaryEmbedding) -> Batch:
+    sizes = [(chunk.start, len(chunk.tokens), len(chunk.pages), chunk.num_logits) for chunk in plan]
+    context_lens, query_lens, table_lens, num_logits = np.array(sizes, np.int32).T
+    page_tables = np.frombuffer(bytearray().join(chunk.pages for chunk in plan), np.int32)
     tokens = np.frombuffer(bytearray().join(chunk.tokens for chunk in plan), np.int32)
-    spans = Spans(starts, counts, table_sizes.cumsum(dtype=np.int32) - table_sizes, tables)
-    positions = spans.positions()
-    slots = tables[spans.offsets.repeat(counts) + positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
-    cos, sin = angles.cos_sin([chunk.tier for chunk in plan], counts, positions)
-    return Batch(tokens, slots, cos, sin, spans, wanted)
+    table_offsets = table_lens.cumsum(dtype=np.int32) - table_lens
+    attention = AttentionMetadata(context_lens, query_lens, table_offsets, page_tables)
+    positions = attention.positions()
+    pages = page_tables[table_offsets.repeat(query_lens) + positions // PAGE_SIZE]
+    slots = pages * PAGE_SIZE + positions % PAGE_SIZE
+    cos, sin = rotary_embedding.cos_sin([chunk.tier for chunk in plan], query_lens, positions)
+    return Batch(tokens, slots, cos, sin, attention, num_logits)
 
 
-class Runner(Protocol):
+class ModelRunner(Protocol):
     @property
-    def memory(self) -> Any:
-        """A `KVMemory`, or what stands for those of all ranks."""
+    def kv_cache(self) -> Any:
+        """A `KVCache`, or on the leader of several ranks, a proxy for all of theirs."""
 
-    def run(self, plan: Plan) -> Samples: ...
+    def run(self, plan: Plan) -> StepResult: ...
 
 
 @dataclass(frozen=True)
-class HostRunner(Generic[Rows]):
-    decoder: Decoder[Rows]
-    memory: KVMemory[Rows]
-    angles: Angles
+class CPURunner(Generic[Activations]):
+    decoder: Decoder[Activations]
+    kv_cache: KVCache[Activations]
+    rotary_embedding: RotaryEmbedding
 
     @torch.inference_mode()
-    def run(self, plan: Plan) -> Samples:
+    def run(self, plan: Plan) -> StepResult:
         if not plan:
-            return Samples({}, 0.0)
+            return StepResult({}, 0.0)
         started = time.perf_counter()
-        scores, logits = take_scores(
-            plan, self.decoder.forward(self.memory.bind(build_batch(plan, self.angles)))
-        )
-        draws = {chunk.key: chunk.draw for chunk in plan if chunk.draw}
-        rows = zip(
-            draws.items(), shape_logits(logits, list(draws.values())).numpy(), logits.numpy(), strict=True
-        )
-        samples = {key: sample(shaped, raw, draw) for (key, draw), shaped, raw in rows}
-        return Samples(samples, time.perf_counter() - started, scores)
+        context = self.kv_cache.bind(build_batch(plan, self.rotary_embedding))
+        prompt_logprobs, logits = score_prompts(plan, self.decoder.forward(context))
+        sampling = {chunk.key: chunk.sampling for chunk in plan if chunk.sampling}
+        processed = process_logits(logits, list(sampling.values()))
+        rows = zip(sampling.items(), processed.numpy(), logits.numpy(), strict=True)
+        sampled = {key: sample(row, raw_row, metadata) for (key, metadata), row, raw_row in rows}
+        return StepResult(sampled, time.perf_counter() - started, prompt_logprobs)

@@ -1,4 +1,4 @@
-"""One step's input to the model, as plain arrays. Rows are the chunks' tokens, end to end."""
+"""One step's input to the model, as NumPy arrays. A row is a token: the chunks' tokens lie end to end."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,36 +8,45 @@ from numpy.typing import NDArray
 
 
 @dataclass(frozen=True)
-class Spans:
+class AttentionMetadata:
     """Where each chunk lies in its sequence. A row attends to its sequence up to its own position."""
 
-    starts: NDArray[np.int32]  # [chunks] the position of the first row
-    counts: NDArray[np.int32]  # [chunks] rows
-    offsets: NDArray[np.int32]  # [chunks] where the sequence's page table begins in `tables`
-    tables: NDArray[np.int32]  # page ids
+    context_lens: NDArray[np.int32]  # [chunks] tokens before the chunk, and so its first row's position
+    query_lens: NDArray[np.int32]  # [chunks] rows in the chunk
+    table_offsets: NDArray[np.int32]  # [chunks] where the sequence's page table begins in `page_tables`
+    page_tables: NDArray[np.int32]  # the page ids of all chunks, end to end
 
     def positions(self) -> NDArray[np.int32]:
-        first_rows = np.cumsum(self.counts, dtype=np.int32) - self.counts
-        shifts = np.repeat(self.starts - first_rows, self.counts)
-        return np.asarray(shifts + np.arange(len(shifts)), np.int32)
+        """[rows] each token's position in its sequence."""
+        first_rows = np.cumsum(self.query_lens, dtype=np.int32) - self.query_lens
+        row_to_position = np.repeat(self.context_lens - first_rows, self.query_lens)
+        return np.asarray(row_to_position + np.arange(len(row_to_position)), np.int32)
+
+    def select(self, chunks: np.ndarray) -> "AttentionMetadata":
+        """The chunks that a mask or an array of indices picks."""
+        return AttentionMetadata(
+            self.context_lens[chunks], self.query_lens[chunks], self.table_offsets[chunks], self.page_tables
+        )
 
 
 @dataclass(frozen=True)
 class Batch:
     tokens: NDArray[np.int32]  # [rows]
-    slots: NDArray[np.int32]  # [rows] page id * PAGE_SIZE + place in the page
-    cos: NDArray[np.float32]  # [rotaries, rows, head size / 2]
+    slots: NDArray[np.int32]  # [rows] the slot mapping: page id * PAGE_SIZE + offset in the page
+    cos: NDArray[np.float32]  # [RoPE configs, rows, head size / 2]
     sin: NDArray[np.float32]
-    spans: Spans
-    wanted_counts: NDArray[np.int32]  # [chunks] how many of a chunk's last rows need logits
+    attention: AttentionMetadata
+    num_logits: NDArray[np.int32]  # [chunks] how many of a chunk's last rows need logits
 
     @cached_property
-    def wanted_rows(self) -> NDArray[np.intp]:
-        counts, wanted = self.spans.counts, self.wanted_counts
-        return np.asarray(np.repeat((counts - wanted).cumsum(), wanted) + np.arange(wanted.sum()), np.intp)
+    def logits_indices(self) -> NDArray[np.intp]:
+        """The rows that need logits."""
+        skipped = (self.attention.query_lens - self.num_logits).cumsum()
+        return np.asarray(np.repeat(skipped, self.num_logits) + np.arange(self.num_logits.sum()), np.intp)
 
-    def wanted_spans(self) -> Spans:
-        spans, wanted, some = self.spans, self.wanted_counts, self.wanted_counts > 0
-        return Spans(
-            (spans.starts + spans.counts - wanted)[some], wanted[some], spans.offsets[some], spans.tables
-        )
+    def logits_attention(self) -> AttentionMetadata:
+        """The attention metadata of those rows alone."""
+        every = self.attention
+        context_lens = every.context_lens + every.query_lens - self.num_logits
+        tails = AttentionMetadata(context_lens, self.num_logits, every.table_offsets, every.page_tables)
+        return tails.select(self.num_logits > 0)

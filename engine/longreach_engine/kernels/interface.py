@@ -1,153 +1,175 @@
-"""What a backend supplies. `Rows` is its own type for activations of shape [tokens, width].
+"""What a kernel backend supplies: a few fused ops, a paged KV cache, and attention over that cache.
 
-A backend is handed each weight once, keeps it in whatever layout suits it, and returns the
-operation that uses it.
+The model hands each weight to the backend once. The backend keeps it in whatever layout suits it, and
+returns the op that uses it.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from longreach_engine.config import Experts
-from longreach_engine.kernels.batch import Batch, Spans
-from longreach_engine.plan import PageMemory
-from longreach_engine.positions.grouped import Grouping
+from longreach_engine.config import MoEConfig
+from longreach_engine.kernels.batch import AttentionMetadata, Batch
+from longreach_engine.plan import PageStorage
+from longreach_engine.positions.grouped import GroupedPositions
 
-Rows = TypeVar("Rows")
-LEAST_PEAK = 1e-30  # 8-bit numbers are scaled by the largest magnitude among them, or by this
+# [tokens, width] in a backend's own array type. The Numba backend uses NumPy, whose calls cost less.
+Activations = TypeVar("Activations", torch.Tensor, NDArray[np.float32])
+TokenIds: TypeAlias = Any  # [tokens] integers, in the same library as the backend's activations
+Op: TypeAlias = Callable[[Activations], Activations]
+ResidualOp: TypeAlias = Callable[[Activations, Activations], Activations]  # (x, residual)
+
+MIN_AMAX = 1e-30  # a floor on the largest magnitude that 8-bit values are scaled by, so that no scale is 0
 Activation = Literal["silu", "gelu"]  # gelu in its tanh form
-# Either is x * sigmoid(x * (a + b * x * x)), with these a and b.
+# Both activations are x * sigmoid(x * (a + b * x * x)). These are each one's a and b.
 SIGMOID_TERMS = {"silu": (1.0, 0.0), "gelu": (1.5957691216, 0.0713548163)}
 
 
 @dataclass(frozen=True)
-class Dense:
+class LinearWeights:
     weight: torch.Tensor  # [outputs, inputs]
     bias: torch.Tensor | None = None
-    scales: torch.Tensor | None = None  # [outputs] in float32, if the weight has 8 bits
+    scales: torch.Tensor | None = None  # [outputs] in float32, if the weight is quantized
 
     @staticmethod
-    def stack(parts: "list[Dense]") -> "Dense":
+    def stack(parts: "list[LinearWeights]") -> "LinearWeights":
         """One layer whose outputs are those of the parts, in order."""
-        columns = zip(*(vars(part).values() for part in parts), strict=True)
-        weight, *others = (None if column[0] is None else torch.cat(column) for column in columns)
-        assert weight is not None
-        return Dense(weight, *others)
+        biases = [part.bias for part in parts if part.bias is not None]
+        scales = [part.scales for part in parts if part.scales is not None]
+        return LinearWeights(
+            torch.cat([part.weight for part in parts]),
+            torch.cat(biases) if biases else None,
+            torch.cat(scales) if scales else None,
+        )
 
-    def select(self, outputs: torch.Tensor | slice) -> "Dense":
-        others = (None if each is None else each[outputs] for each in (self.bias, self.scales))
-        return Dense(self.weight[outputs], *others)
-
-
-@dataclass(frozen=True)
-class Mlp:
-    gate: Dense
-    up: Dense
-    down: Dense
+    def select(self, outputs: torch.Tensor | slice) -> "LinearWeights":
+        bias, scales = (None if each is None else each[outputs] for each in (self.bias, self.scales))
+        return LinearWeights(self.weight[outputs], bias, scales)
 
 
 @dataclass(frozen=True)
-class Norm:
-    """An RMS norm."""
+class MLPWeights:
+    gate: LinearWeights
+    up: LinearWeights
+    down: LinearWeights
+
+
+@dataclass(frozen=True)
+class NormWeights:
+    """Of an RMSNorm."""
 
     weight: torch.Tensor
     epsilon: float
 
 
 @dataclass(frozen=True)
-class Vocabulary(Generic[Rows]):
-    embed: Callable[[Any], Rows]  # takes `Step.tokens`
-    logits: Callable[[Rows], torch.Tensor]  # the final norm and the head, in float32
+class VocabularyOps(Generic[Activations]):
+    """The embedding and the LM head, which a backend builds together because they may share a weight."""
+
+    embed: Callable[[TokenIds], Activations]
+    logits: Callable[[Activations], torch.Tensor]  # the final norm and the LM head, in float32
 
 
-class Attended(NamedTuple):
+class AttentionState(NamedTuple):
+    """Attention over some of the keys, which can be merged with that over the rest."""
+
     out: torch.Tensor  # [..., head size]
-    lse: torch.Tensor  # [..., 1] the log-sum-exp of the scores; -inf, or as good as, where no key was visible
+    lse: torch.Tensor  # [..., 1] the log-sum-exp of the scores; -inf or hugely negative if no key was visible
 
 
-class Stripe(NamedTuple):
-    """The entries of a page table at `first`, `first + step` and so on."""
+class KVShard(NamedTuple):
+    """The entries of each page table that one context-parallel rank holds: `first`, `first + step`, ..."""
 
     first: int = 0
     step: int = 1
 
 
-WHOLE = Stripe()
-# (layer, queries alone, packed pages or None for the memory's own) -> float32 results by row and head
-StripeAttention = Callable[[int, torch.Tensor, list[torch.Tensor] | None], Attended]
+UNSHARDED = KVShard()
+# (layer, queries, pages from `gather_pages` or None for the cache's own) -> float32 states by row and head
+ShardAttention = Callable[[int, torch.Tensor, list[torch.Tensor] | None], AttentionState]
 
 
-class Step(Protocol[Rows]):
-    """A batch, bound to the KV memory."""
-
-    @property
-    def tokens(self) -> Any: ...
-
-    def store(self, layer: int, qkv: Rows) -> Rows:
-        """Rotate queries and keys, write keys and values to their slots, and return the queries."""
-
-    def wanted(self, rows: Rows) -> Rows:
-        """The rows that need logits."""
+class ForwardContext(Protocol[Activations]):
+    """One batch, bound to the KV cache. It is passed through the model's forward pass."""
 
     @property
-    def attend(self) -> Callable[[int, Rows], Rows]:
-        """(layer, queries) -> causal attention over the stored keys and values."""
+    def tokens(self) -> TokenIds: ...
+
+    def rotate_and_store(self, layer: int, qkv: Activations) -> Activations:
+        """Apply RoPE to queries and keys, write keys and values to their slots, and return the queries."""
+
+    def logits_rows(self, rows: Activations) -> Activations:
+        """Select the rows that need logits."""
 
     @property
-    def attend_wanted(self) -> Callable[[int, Rows], Rows]:
-        """The same, for the wanted rows alone."""
-
-
-class KVMemory(Protocol[Rows]):
-    @property
-    def pages(self) -> PageMemory: ...
+    def attend(self) -> Callable[[int, Activations], Activations]:
+        """(layer, queries) -> causal paged attention over the stored keys and values."""
 
     @property
-    def shares_reads(self) -> bool:
-        """Whether decodes on one prefix read it together."""
-
-    def bind(self, batch: Batch) -> Step[Rows]: ...
-
-    def stripe_attention(self, spans: Spans, stripe: Stripe) -> StripeAttention:
-        """Attention over part of each sequence, to be merged with that over the rest."""
-
-    def pack(self, layer: int, pages: np.ndarray) -> list[torch.Tensor]:
-        """A copy of some pages of a layer, which are then numbered from 0."""
-
-    def prepare(self) -> bool:
-        """Use an idle moment to make later steps quicker. Returns whether there is more to do."""
+    def attend_logits_rows(self) -> Callable[[int, Activations], Activations]:
+        """The same, for the queries that `logits_rows` selects."""
 
 
-class Kernels(Protocol[Rows]):
-    balance: int  # about how many operations the device does in the time that it reads a byte
+class KVCache(Protocol[Activations]):
+    """The pages of all layers on one rank."""
 
-    def projection(self, dense: Dense, norm: Norm | None) -> Callable[[Rows], Rows]:
-        """x -> dense(norm(x))"""
+    @property
+    def pages(self) -> PageStorage: ...
 
-    def gated_projection(
-        self, gate: Dense, up: Dense, norm: Norm, activation: Activation
-    ) -> Callable[[Rows], Rows]:
+    @property
+    def shares_prefix_reads(self) -> bool:
+        """Whether decodes with a common prefix read it once between them (cascade attention)."""
+
+    def bind(self, batch: Batch) -> ForwardContext[Activations]: ...
+
+    def shard_attention(self, metadata: AttentionMetadata, shard: KVShard) -> ShardAttention:
+        """Attention over one KV shard of each sequence, to be merged with that over the other shards."""
+
+    def gather_pages(self, layer: int, pages: np.ndarray) -> list[torch.Tensor]:
+        """A contiguous copy of some of a layer's pages, renumbered from 0."""
+
+    def prefault(self) -> bool:
+        """Fault in a little unused KV memory while the engine is idle. Returns whether more remains."""
+
+
+class Kernels(Protocol[Activations]):
+    flops_per_byte: int  # about how many FLOPs the device does in the time that it reads one byte
+
+    def linear(self, weights: LinearWeights, norm: NormWeights | None) -> Op[Activations]:
+        """x -> linear(norm(x))"""
+
+    def gated_linear(
+        self, gate: LinearWeights, up: LinearWeights, norm: NormWeights, activation: Activation
+    ) -> Op[Activations]:
         """x -> activation(gate(norm(x))) * up(norm(x))"""
 
-    def residual_projection(self, dense: Dense) -> Callable[[Rows, Rows], Rows]:
-        """(x, residual) -> residual + dense(x), which may overwrite the residual"""
+    def linear_add(self, weights: LinearWeights) -> ResidualOp[Activations]:
+        """(x, residual) -> residual + linear(x). It may overwrite the residual."""
 
-    def residual_norm(self, norm: Norm) -> Callable[[Rows, Rows], Rows]:
-        """(x, residual) -> residual + norm(x), which may overwrite the residual"""
+    def norm_add(self, norm: NormWeights) -> ResidualOp[Activations]:
+        """(x, residual) -> residual + norm(x). It may overwrite the residual."""
 
-    def head_norm(self, norm: Norm) -> Callable[[Rows], Rows]:
-        """Norm a row's first heads in place, each by itself. The weight is [those heads, head size]."""
+    def qk_norm(self, norm: NormWeights) -> Op[Activations]:
+        """Normalize each query and key head of qkv in place. The weight is [those heads, head size]."""
 
-    def mixture(
-        self, router: Dense, mlps: Iterator[Mlp], norm: Norm, experts: Experts, activation: Activation
-    ) -> Callable[[Rows], Rows]:
-        """x -> x + the weighted sum of the MLPs that the router picks, on norm(x). It may overwrite x."""
+    def moe(
+        self,
+        router: LinearWeights,
+        experts: Iterator[MLPWeights],
+        norm: NormWeights,
+        config: MoEConfig,
+        activation: Activation,
+    ) -> Op[Activations]:
+        """x -> x + the weighted sum of the experts that the router picks, on norm(x). It may overwrite x."""
 
-    def vocabulary(self, embedding: torch.Tensor, head: Dense | None, norm: Norm) -> Vocabulary[Rows]:
-        """With no `head`, the embedding serves as both."""
+    def vocabulary(
+        self, embedding: torch.Tensor, head: LinearWeights | None, norm: NormWeights
+    ) -> VocabularyOps[Activations]:
+        """With no `head`, the embedding is tied: it is the LM head too."""
 
-    def kv_memory(self, pages: int, grouping: Grouping | None = None) -> KVMemory[Rows]:
-        """Set aside pages for every layer."""
+    def allocate_kv_cache(self, pages: int, grouping: GroupedPositions | None = None) -> KVCache[Activations]:
+        """`grouping` is set under `--rope grouped`."""

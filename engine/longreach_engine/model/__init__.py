@@ -1,1 +1,1 @@
-"""Checkpoints, and the one decoder that runs them."""
+"""The model: a decoder made of typed parts, the families that pick those parts, and their checkpoints."""

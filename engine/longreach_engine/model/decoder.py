@@ -1,33 +1,52 @@
-"""The decoder, written once over the kernel interface."""
+"""The decoder-only transformer, written once for every family and backend."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic
 
-import torch
+from torch import Tensor
 
-from longreach_engine.kernels.interface import Rows, Step, Vocabulary
-
-
-@dataclass(frozen=True)
-class Layer(Generic[Rows]):
-    qkv: Callable[[Rows], Rows]
-    add_attention: Callable[[Rows, Rows], Rows]
-    add_mlp: Callable[[Rows], Rows]
+from longreach_engine.kernels.interface import Activations, ForwardContext
+from longreach_engine.model.families import FAMILIES
+from longreach_engine.model.layers.embedding import Embedding, LMHead, load_embedding_and_head
+from longreach_engine.model.layers.interface import FeedForward, Mixer
+from longreach_engine.model.loader import WeightLoader
 
 
 @dataclass(frozen=True)
-class Decoder(Generic[Rows]):
-    vocabulary: Vocabulary[Rows]
-    layers: list[Layer[Rows]]
+class Block(Generic[Activations]):
+    """One layer. Each part applies its own pre-norm and adds its output to the residual stream."""
 
-    def forward(self, step: Step[Rows]) -> torch.Tensor:
-        """Write the KV of the step's tokens, and return logits of shape [wanted rows, vocabulary]."""
-        hidden, attend = self.vocabulary.embed(step.tokens), step.attend
-        for index, layer in enumerate(self.layers):
-            queries = step.store(index, layer.qkv(hidden))
-            if layer is self.layers[-1]:  # all KV is written, so only rows that need logits go on
-                hidden, queries, attend = step.wanted(hidden), step.wanted(queries), step.attend_wanted
-            hidden = layer.add_attention(attend(index, queries), hidden)
-            hidden = layer.add_mlp(hidden)
-        return self.vocabulary.logits(hidden)
+    mixer: Mixer[Activations]
+    feed_forward: FeedForward[Activations]
+
+    def forward(
+        self, hidden: Activations, context: ForwardContext[Activations], logits_rows_only: bool
+    ) -> Activations:
+        hidden = self.mixer.forward(hidden, context, logits_rows_only)
+        return self.feed_forward.forward(hidden)
+
+
+@dataclass(frozen=True)
+class Decoder(Generic[Activations]):
+    embedding: Embedding[Activations]
+    blocks: list[Block[Activations]]
+    lm_head: LMHead[Activations]
+
+    def forward(self, context: ForwardContext[Activations]) -> Tensor:
+        """Write the KV of the batch's tokens, and return [rows that need logits, vocabulary size]."""
+        hidden = self.embedding.forward(context.tokens)
+        for block in self.blocks:
+            # Once the last block has written its KV, only the rows that need logits matter.
+            hidden = block.forward(hidden, context, logits_rows_only=block is self.blocks[-1])
+        return self.lm_head.forward(hidden)
+
+
+def load_decoder(loader: WeightLoader[Activations]) -> Decoder[Activations]:
+    family = FAMILIES[loader.config.model_type]
+    embedding, lm_head = load_embedding_and_head(loader)
+    blocks = [
+        Block(family.mixer.load(loader, layer), family.feed_forward.load(loader, layer))
+        for layer in range(loader.config.shape.layers)
+    ]
+    loader.weights.check_all_taken()
+    return Decoder(embedding, blocks, lm_head)

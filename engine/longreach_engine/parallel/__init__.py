@@ -1,1 +1,1 @@
-"""Running one engine on several ranks."""
+"""Running one engine on several ranks, by tensor parallelism and context parallelism."""

@@ -1,4 +1,4 @@
-"""Starting the other ranks, or finding those that torchrun started, and forming their groups."""
+"""Starting the follower ranks, or joining those that torchrun started, and forming the process groups."""
 
 import os
 import shutil
@@ -17,102 +17,117 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_pr
 
 from longreach_engine.config import EngineConfig
 from longreach_engine.errors import StartupError
-from longreach_engine.execution.backends import choose_device
-from longreach_engine.launching import follower_command, under_torchrun
-from longreach_engine.parallel.pulse import Pulse
-from longreach_engine.ranks import Group, World
+from longreach_engine.parallel.heartbeat import Heartbeat
+from longreach_engine.system.device import choose_device
+from longreach_engine.system.process_groups import ParallelState, ProcessGroup
+from longreach_engine.system.processes import follower_command, under_torchrun
 
-_MEETING = timedelta(seconds=90)  # for all ranks to start
-_FOR_EVER = timedelta(days=3650)  # ranks wait for the next request; the pulse notices a lost one
-_MEETING_FILE = "LONGREACH_MEETING_FILE"
+_RENDEZVOUS_TIMEOUT = timedelta(seconds=90)
+_NO_TIMEOUT = timedelta(days=3650)  # ranks wait for the next request; the heartbeat notices a lost one
+_RENDEZVOUS_FILE = "LONGREACH_RENDEZVOUS_FILE"  # passed from the leader to the followers that it starts
 
 
 @contextmanager
-def joined(
-    config: EngineConfig, report: Callable[[str], None], last_things: ExitStack
-) -> Iterator[tuple[World, Pulse]]:
-    """`report` is told why the ranks end, unless the leader has simply stopped.
+def init_distributed(
+    config: EngineConfig, report_error: Callable[[str], None], cleanup: ExitStack
+) -> Iterator[tuple[ParallelState, Heartbeat]]:
+    """`report_error` is told why the ranks exit, unless the leader has simply stopped.
 
-    If the process ends, `last_things` is to be closed first.
+    The caller must close `cleanup` before its process exits.
     """
-    leads_here = not under_torchrun() and _MEETING_FILE not in os.environ
-    if leads_here:
-        _start_followers(config, last_things)
-    # gloo's threads inherit this. One that woke by preempting a sender would spin on the sender's lock.
+    starts_followers = not under_torchrun() and _RENDEZVOUS_FILE not in os.environ
+    if starts_followers:
+        _start_followers(config, cleanup)
+    # gloo's threads inherit this policy. Otherwise one that wakes preempts a sender, and spins on its lock.
     with suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    meeting = os.environ.get(_MEETING_FILE)
+    rendezvous_file = os.environ.get(_RENDEZVOUS_FILE)
     try:
         distributed.init_process_group(
             "gloo",
-            f"file://{meeting}" if meeting else "env://",
-            _MEETING,
+            f"file://{rendezvous_file}" if rendezvous_file else "env://",
+            _RENDEZVOUS_TIMEOUT,
             config.ranks,
             int(os.environ["RANK"]),
         )
     except RuntimeError as error:
-        raise StartupError(f"The {config.ranks} ranks did not meet: {str(error).splitlines()[0]}") from None
-    pulse = Pulse(report)
-    last_things.callback(pulse.end)
-    with pulse.watching():
+        cause = str(error).splitlines()[0]
+        raise StartupError(f"The rendezvous of the {config.ranks} ranks failed: {cause}") from None
+    heartbeat = Heartbeat(report_error)
+    cleanup.callback(heartbeat.exit_all)
+    with heartbeat.exit_all_on_error():
         try:
-            world = _form_groups(config)
+            parallel = _form_groups(config)
         finally:
-            if meeting and leads_here:
-                shutil.rmtree(Path(meeting).parent)
-        yield world, pulse
+            if rendezvous_file and starts_followers:
+                shutil.rmtree(Path(rendezvous_file).parent)
+        yield parallel, heartbeat
 
 
-def take_own_gpu() -> None:
+def set_cuda_device() -> None:
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
 
 
-def _start_followers(config: EngineConfig, last_things: ExitStack) -> None:
-    """They meet through a private file, and then listen on loopback alone."""
+def _start_followers(config: EngineConfig, cleanup: ExitStack) -> None:
+    """The ranks rendezvous through a private file, and then listen on loopback alone."""
     folder = tempfile.mkdtemp()
-    last_things.callback(shutil.rmtree, folder, ignore_errors=True)
+    cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
     os.environ.update(
-        {_MEETING_FILE: f"{folder}/ranks", "RANK": "0", "LOCAL_RANK": "0"},
+        {_RENDEZVOUS_FILE: f"{folder}/ranks", "RANK": "0", "LOCAL_RANK": "0"},
         LOCAL_WORLD_SIZE=str(config.ranks),
         GLOO_SOCKET_IFNAME="lo",
         NCCL_SOCKET_IFNAME="lo",
     )
     _, *arguments = follower_command(config)
-    places = {at: dict.fromkeys(("RANK", "LOCAL_RANK"), str(at + 1)) for at in range(config.ranks - 1)}
-    handlers = {
-        each: signal.getsignal(each)
-        for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-    }
+    environments = {rank - 1: {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(1, config.ranks)}
+    # `start_processes` installs signal handlers of its own, so ours are put back afterwards.
+    signals = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT
+    handlers = {number: signal.getsignal(number) for number in signals}
     followers = start_processes(
-        "rank", sys.executable, dict.fromkeys(places, tuple(arguments)), places, DefaultLogsSpecs(os.devnull)
+        "rank",
+        sys.executable,
+        dict.fromkeys(environments, tuple(arguments)),
+        environments,
+        DefaultLogsSpecs(os.devnull),
     )
-    last_things.callback(followers.close, signal.SIGKILL)
+    cleanup.callback(followers.close, signal.SIGKILL)
     for number, handler in handlers.items():
         signal.signal(number, handler)
 
 
-def _form_groups(config: EngineConfig) -> World:
-    neighbours, on_gpu = int(os.environ["LOCAL_WORLD_SIZE"]), choose_device(config) == "cuda"
+def _form_groups(config: EngineConfig) -> ParallelState:
+    local_ranks, on_gpu = int(os.environ["LOCAL_WORLD_SIZE"]), choose_device(config) == "cuda"
     if on_gpu:
-        if neighbours > (count := torch.cuda.device_count()):
-            raise StartupError(f"{neighbours} ranks on this machine need a GPU each, but it has {count}.")
-        take_own_gpu()
-    ranks = torch.arange(config.ranks).view(config.context_parallel, config.tensor_parallel)
-    steps, pages = (_own_group(ranks.view(1, -1), "gloo") for _ in range(2))
-    # Paths and sizes may differ between machines.
-    shared = replace(config, model="", adapter=config.adapter and "some", threads=None, kv_memory=None)
-    shared = replace(shared, cache_dir=config.cache_dir and "some", cache_size=None, host_cache=None)
-    steps.insist_on_same("flags or kinds of device", [repr(shared), on_gpu])
-    context, tensor = (_own_group(rows, "nccl" if on_gpu else "gloo") for rows in (ranks.T, ranks))
-    for group in (context, tensor):  # NCCL connects at the first call, which all must make
-        group.add_up(torch.zeros(1, device="cuda" if on_gpu else "cpu"))
-    steps.add_up(torch.zeros(1))  # after this no rank needs the meeting place
-    return World(steps, pages, context, tensor, neighbours)
+        if local_ranks > (count := torch.cuda.device_count()):
+            raise StartupError(f"{local_ranks} ranks on this machine need a GPU each, but it has {count}.")
+        set_cuda_device()
+    mesh = torch.arange(config.ranks).view(config.context_parallel, config.tensor_parallel)
+    batch_group, page_group = (_own_group(mesh.view(1, -1), "gloo") for _ in range(2))
+    batch_group.require_same("flags or kinds of device", [repr(_without_local_settings(config)), on_gpu])
+    cp_group, tp_group = (_own_group(rows, "nccl" if on_gpu else "gloo") for rows in (mesh.T, mesh))
+    for group in (cp_group, tp_group):  # NCCL connects at the first collective, which every rank must join
+        group.all_reduce(torch.zeros(1, device="cuda" if on_gpu else "cpu"))
+    batch_group.all_reduce(torch.zeros(1))  # a barrier, after which no rank needs the rendezvous file
+    return ParallelState(batch_group, page_group, cp_group, tp_group, local_ranks)
 
 
-def _own_group(rows: torch.Tensor, backend: str) -> Group:
-    """Each row of ranks becomes a group."""
+def _without_local_settings(config: EngineConfig) -> EngineConfig:
+    """Paths and sizes may differ between machines."""
+    return replace(
+        config,
+        model="",
+        adapter=config.adapter and "some",
+        cache_dir=config.cache_dir and "some",
+        threads=None,
+        kv_memory=None,
+        cache_size=None,
+        host_cache=None,
+    )
+
+
+def _own_group(rows: torch.Tensor, backend: str) -> ProcessGroup:
+    """Make a group of each row of ranks, and return the one that this rank is in."""
     if rows.shape[1] == 1:
-        return Group()
-    handle, _ = distributed.new_subgroups_by_enumeration(rows.tolist(), _FOR_EVER, backend)
-    return Group(distributed.get_rank(handle), rows.shape[1], handle)
+        return ProcessGroup()
+    handle, _ = distributed.new_subgroups_by_enumeration(rows.tolist(), _NO_TIMEOUT, backend)
+    return ProcessGroup(distributed.get_rank(handle), rows.shape[1], handle)

@@ -1,4 +1,4 @@
-"""A page's parts on all the ranks, as one page for the cache's lower levels."""
+"""Each rank holds a shard of every page. This presents those shards to the leader's cache as one page."""
 
 import threading
 from typing import NoReturn
@@ -6,64 +6,67 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from longreach_engine.plan import PageMemory
-from longreach_engine.ranks import Group
+from longreach_engine.plan import PageStorage
+from longreach_engine.system.process_groups import ProcessGroup
 
-_COPY, _READ, _WRITE = range(3)
+_COPY, _READ, _WRITE = range(3)  # a command is one of these, a page, and for a copy the target page
 
 
-def _bytes(data: memoryview) -> Tensor:
+def _as_tensor(data: memoryview) -> Tensor:
     return torch.frombuffer(data, dtype=torch.uint8)
 
 
-class SpreadPages:
-    """On the leader. A page's bytes are those of each rank in turn."""
+class DistributedPages:
+    """The leader's `PageStorage`. A page's bytes are those of each rank's shard in turn."""
 
-    def __init__(self, own: PageMemory, group: Group) -> None:
+    def __init__(self, own: PageStorage, group: ProcessGroup) -> None:
         self._own, self._group, self._lock = own, group, threading.Lock()
         self.size = own.size * group.size
 
     def copy(self, source: int, target: int) -> None:
         self._own.copy(source, target)
-        self._order([_COPY, source, target], {}, self._receipts())
+        self._call_followers([_COPY, source, target], {}, self._acknowledgements())
 
     def fence(self) -> None:
-        """Ranks run no step ahead, but a copy may still be under way."""
+        """Followers queue no step ahead and fence their own copies, so only the leader has to."""
         self._own.fence()
 
     def read(self, page: int) -> memoryview:
-        parts = torch.empty(self._group.size, self._own.size, dtype=torch.uint8)
-        parts[0] = _bytes(self._own.read(page))
-        self._order([_READ, page, 0], {}, {rank: parts[rank] for rank in self._group.others})
-        return parts.flatten().numpy().data
+        shards = torch.empty(self._group.size, self._own.size, dtype=torch.uint8)
+        shards[0] = _as_tensor(self._own.read(page))
+        self._call_followers([_READ, page, 0], {}, {rank: shards[rank] for rank in self._group.peers})
+        return shards.flatten().numpy().data
 
     def write(self, page: int, data: memoryview) -> None:
-        parts = _bytes(data).view(self._group.size, -1)
-        self._own.write(page, parts[0].numpy().data)
-        self._order([_WRITE, page, 0], {rank: parts[rank] for rank in self._group.others}, self._receipts())
+        shards = _as_tensor(data).view(self._group.size, -1)
+        self._own.write(page, shards[0].numpy().data)
+        sends = {rank: shards[rank] for rank in self._group.peers}
+        self._call_followers([_WRITE, page, 0], sends, self._acknowledgements())
 
-    def _receipts(self) -> dict[int, Tensor]:
-        return {rank: torch.empty(1, dtype=torch.uint8) for rank in self._group.others}
+    def _acknowledgements(self) -> dict[int, Tensor]:
+        return {rank: torch.empty(1, dtype=torch.uint8) for rank in self._group.peers}
 
-    def _order(self, order: list[int], sends: dict[int, Tensor], receives: dict[int, Tensor]) -> None:
+    def _call_followers(
+        self, command: list[int], sends: dict[int, Tensor], replies: dict[int, Tensor]
+    ) -> None:
         with self._lock:
-            self._group.exchange(dict.fromkeys(self._group.others, torch.tensor(order)), {})()
-            self._group.exchange(sends, receives)()
+            self._group.send(dict.fromkeys(self._group.peers, torch.tensor(command)))
+            self._group.send_recv(sends, replies)()
 
 
-def serve_pages(own: PageMemory, group: Group) -> NoReturn:
-    """On every other rank, in a thread beside its steps."""
-    order, data = torch.empty(3, dtype=torch.long), torch.empty(own.size, dtype=torch.uint8)
+def serve_pages(own: PageStorage, group: ProcessGroup) -> NoReturn:
+    """Run the leader's page commands. Each follower does this on a thread beside its steps."""
+    command, data = torch.empty(3, dtype=torch.long), torch.empty(own.size, dtype=torch.uint8)
     while True:
-        group.exchange({}, {0: order})()
-        kind, page, target = order.tolist()
-        reply = data[:1]
-        if kind == _COPY:
+        group.receive({0: command})
+        operation, page, target = command.tolist()
+        reply = data[:1]  # any one byte is an acknowledgement
+        if operation == _COPY:
             own.copy(page, target)
             own.fence()
-        elif kind == _READ:
-            reply = _bytes(own.read(page))
+        elif operation == _READ:
+            reply = _as_tensor(own.read(page))
         else:
-            group.exchange({}, {0: data})()
+            group.receive({0: data})
             own.write(page, data.numpy().data)
-        group.exchange({0: reply}, {})()
+        group.send({0: reply})

@@ -1,4 +1,4 @@
-"""Each step's batch goes from the leader to the other ranks, and all run the same decoder on it."""
+"""The leader broadcasts each step's batch to the followers, and every rank runs its shard of the decoder."""
 
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
@@ -7,88 +7,105 @@ import numpy as np
 import torch
 
 from longreach_engine.config import PAGE_SIZE, ModelShape
-from longreach_engine.execution.runner import Runner
-from longreach_engine.kernels.batch import Batch, Spans
-from longreach_engine.kernels.interface import KVMemory, Step
+from longreach_engine.execution.runner import ModelRunner
+from longreach_engine.kernels.batch import AttentionMetadata, Batch
+from longreach_engine.kernels.interface import ForwardContext, KVCache
 from longreach_engine.model.decoder import Decoder
-from longreach_engine.parallel.pages import SpreadPages
-from longreach_engine.parallel.stripes import StripedMemory, spell_out
-from longreach_engine.plan import Chunk, Plan, Samples
-from longreach_engine.ranks import Group, World
+from longreach_engine.parallel.context_parallel import ContextParallelForward, expand_page_table
+from longreach_engine.parallel.pages import DistributedPages
+from longreach_engine.plan import Chunk, Plan, StepResult
+from longreach_engine.system.process_groups import ParallelState, ProcessGroup
 
-_HEADER = 4  # numbers: a batch's rows, chunks, table entries and rotaries
+_HEADER_LENGTH = 4  # a batch's numbers of rows, chunks, page table entries and RoPE configs
 
 
-def _send(batch: Batch, group: Group) -> None:
-    spans = batch.spans
-    header = torch.tensor([len(batch.tokens), len(spans.starts), len(spans.tables), len(batch.cos)])
-    parts = (
-        batch.tokens,
-        batch.slots,
-        spans.starts,
-        spans.counts,
-        spans.offsets,
-        batch.wanted_counts,
-        spans.tables,
+def _broadcast_batch(batch: Batch, group: ProcessGroup) -> None:
+    attention = batch.attention
+    header = [len(batch.tokens), len(attention.query_lens), len(attention.page_tables), len(batch.cos)]
+    body = np.concatenate(
+        [
+            batch.tokens,
+            batch.slots,
+            attention.context_lens,
+            attention.query_lens,
+            attention.table_offsets,
+            batch.num_logits,
+            attention.page_tables,
+            batch.cos.ravel().view(np.int32),
+            batch.sin.ravel().view(np.int32),
+        ]
     )
-    body = np.concatenate([*parts, *(each.ravel().view(np.int32) for each in (batch.cos, batch.sin))])
-    for message in (header, torch.from_numpy(body)):
-        group.exchange(dict.fromkeys(group.others, message), {})()
+    for message in (torch.tensor(header), torch.from_numpy(body)):
+        group.send(dict.fromkeys(group.peers, message))
 
 
-def _receive(shape: ModelShape, group: Group) -> Batch:
-    group.exchange({}, {0: (header := torch.empty(_HEADER, dtype=torch.long))})()
-    rows, chunks, entries, rotaries = header.tolist()
-    sizes = [rows, rows, *[chunks] * 4, entries, rotaries * rows * shape.head_size]
-    group.exchange({}, {0: (body := torch.empty(sum(sizes), dtype=torch.int32))})()
-    tokens, slots, starts, counts, offsets, wanted, tables, angles = (
-        each.numpy() for each in body.split(sizes)
+def _receive_batch(shape: ModelShape, group: ProcessGroup) -> Batch:
+    header = torch.empty(_HEADER_LENGTH, dtype=torch.long)
+    group.receive({0: header})
+    rows, chunks, table_entries, rope_configs = header.tolist()
+    sizes = [rows, rows, chunks, chunks, chunks, chunks, table_entries, rope_configs * rows * shape.head_size]
+    body = torch.empty(sum(sizes), dtype=torch.int32)
+    group.receive({0: body})
+    tokens, slots, context_lens, query_lens, table_offsets, num_logits, page_tables, cos_sin = (
+        part.numpy() for part in body.split(sizes)
     )
-    cos, sin = angles.view(np.float32).reshape(2, rotaries, rows, -1)
-    return Batch(tokens, slots, cos, sin, Spans(starts, counts, offsets, tables), wanted)
+    cos, sin = cos_sin.view(np.float32).reshape(2, rope_configs, rows, -1)
+    attention = AttentionMetadata(context_lens, query_lens, table_offsets, page_tables)
+    return Batch(tokens, slots, cos, sin, attention, num_logits)
 
 
-def _bind(memory: KVMemory[Any], batch: Batch, shape: ModelShape, world: World) -> Step[Any]:
-    return (StripedMemory(memory, shape, world.context) if world.context.size > 1 else memory).bind(batch)
+def _bind(
+    kv_cache: KVCache[Any], batch: Batch, shape: ModelShape, parallel: ParallelState
+) -> ForwardContext[Any]:
+    if parallel.cp_group.size > 1:
+        return ContextParallelForward(kv_cache, shape, parallel.cp_group, batch)
+    return kv_cache.bind(batch)
 
 
-class _LedMemory:
-    """Binding a batch sets the other ranks to work on it."""
+class _LeaderKVCache:
+    """Stands in for the KV cache in the leader's runner. Binding a batch also sends it to the followers."""
 
-    def __init__(self, own: KVMemory[Any], shape: ModelShape, world: World) -> None:
-        self._own, self._shape, self._world = own, shape, world
-        self.pages, self.prepare = SpreadPages(own.pages, world.pages), own.prepare
+    def __init__(self, own: KVCache[Any], shape: ModelShape, parallel: ParallelState) -> None:
+        self._own, self._shape, self._parallel = own, shape, parallel
+        self.pages = DistributedPages(own.pages, parallel.page_group)
+        self.prefault = own.prefault
 
-    def bind(self, batch: Batch) -> Step[Any]:
-        _send(batch, self._world.steps)
-        return _bind(self._own, batch, self._shape, self._world)
+    def bind(self, batch: Batch) -> ForwardContext[Any]:
+        _broadcast_batch(batch, self._parallel.batch_group)
+        return _bind(self._own, batch, self._shape, self._parallel)
 
 
 @dataclass(frozen=True)
-class _Leader:
-    runner: Runner
-    memory: _LedMemory
-    world: World
+class _LeaderRunner:
+    runner: ModelRunner
+    kv_cache: _LeaderKVCache
+    parallel: ParallelState
 
-    def run(self, plan: Plan) -> Samples:
+    def run(self, plan: Plan) -> StepResult:
         if not plan:
             return self.runner.run(plan)
-        samples = self.runner.run([spell_out(chunk, self.world.context.size) for chunk in plan])
-        # A page counts as written after this, so every rank must have finished.
-        self.world.steps.exchange({}, {rank: torch.empty(1) for rank in self.world.steps.others})()
-        return samples
+        result = self.runner.run([expand_page_table(chunk, self.parallel.cp_group.size) for chunk in plan])
+        # The scheduler publishes pages after this returns, so every rank must have written its shard.
+        group = self.parallel.batch_group
+        group.receive({rank: torch.empty(1) for rank in group.peers})
+        return result
 
 
-def lead(runner: Any, shape: ModelShape, world: World) -> Runner:
-    memory = _LedMemory(runner.memory, shape, world)
-    leader = _Leader(replace(runner, memory=memory), memory, world)
-    for count in (PAGE_SIZE * world.context.size, 1):  # to compile what stripes need; nobody holds page 0 yet
-        leader.run([Chunk.blank(count)])
+def leader_runner(runner: Any, shape: ModelShape, parallel: ParallelState) -> ModelRunner:
+    """Wrap rank 0's own runner, which is a dataclass, so that each step runs on every rank."""
+    kv_cache = _LeaderKVCache(runner.kv_cache, shape, parallel)
+    leader = _LeaderRunner(replace(runner, kv_cache=kv_cache), kv_cache, parallel)
+    # A prefill and a decode compile the kernels for KV shards. No sequence holds page 0 yet.
+    for tokens in (PAGE_SIZE * parallel.cp_group.size, 1):
+        leader.run([Chunk.dummy(tokens)])
     return leader
 
 
 @torch.inference_mode()
-def follow(decoder: Decoder[Any], memory: KVMemory[Any], shape: ModelShape, world: World) -> NoReturn:
+def follower_loop(
+    decoder: Decoder[Any], kv_cache: KVCache[Any], shape: ModelShape, parallel: ParallelState
+) -> NoReturn:
     while True:
-        logits = decoder.forward(_bind(memory, _receive(shape, world.steps), shape, world))
-        world.steps.exchange({0: logits.new_zeros(1).cpu()}, {})()  # the copy waits for a GPU
+        batch = _receive_batch(shape, parallel.batch_group)
+        logits = decoder.forward(_bind(kv_cache, batch, shape, parallel))
+        parallel.batch_group.send({0: logits.new_zeros(1).cpu()})  # on a GPU, this copy waits for the step

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from longreach_engine.config import EngineConfig
-from longreach_engine.positions.checkpoint import Rotary, interpolate, yarn_gain, yarn_ramp
+from longreach_engine.positions.rope_config import RopeConfig, interpolate, yarn_mscale, yarn_ramp
 from longreach_engine.positions.tiers import SHORT, Tiers
 
 
-def choose_tiers(config: EngineConfig, rotary: Rotary) -> Tiers:
+def choose_tiers(config: EngineConfig, rotary: RopeConfig) -> Tiers:
     match config.rope:
         case "dynamic-ntk":
             factor = rotary.dynamic_factor or 2.0
@@ -21,8 +21,8 @@ def choose_tiers(config: EngineConfig, rotary: Rotary) -> Tiers:
     return Tiers(rotary.window, config.rope, float(config.rope_factor or factor), short)
 
 
-def in_tier(rotary: Rotary, tiers: Tiers, tier: int) -> Rotary:
-    frequencies, amplitude, scale = rotary.frequencies, rotary.amplitude, tiers.scale(tier)
+def scale_for_tier(rotary: RopeConfig, tiers: Tiers, tier: int) -> RopeConfig:
+    frequencies, attention_factor, scale = rotary.frequencies, rotary.attention_factor, tiers.scale(tier)
     if tier == SHORT and rotary.short_frequencies is not None:
         frequencies = rotary.short_frequencies
     match tiers.rule:
@@ -30,7 +30,10 @@ def in_tier(rotary: Rotary, tiers: Tiers, tier: int) -> Rotary:
             frequencies = frequencies / scale ** np.linspace(0, 1, len(frequencies))
         case "yarn" | "dynamic-yarn":
             ramp = yarn_ramp(len(frequencies), rotary.base, rotary.original, {})
-            frequencies, amplitude = interpolate(frequencies, scale, ramp), amplitude * yarn_gain(scale)
+            frequencies, attention_factor = (
+                interpolate(frequencies, scale, ramp),
+                attention_factor * yarn_mscale(scale),
+            )
         case "linear":
             frequencies = frequencies / scale
-    return replace(rotary, frequencies=frequencies, amplitude=amplitude)
+    return replace(rotary, frequencies=frequencies, attention_factor=attention_factor)

@@ -1,1 +1,1 @@
-"""Which sequences run in a step, and how far. No tensors."""
+"""Continuous batching: which sequences run in each step, and how many tokens each gets. No tensors."""

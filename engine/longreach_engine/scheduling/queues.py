@@ -1,148 +1,165 @@
-"""Which sequences hold pages: admission, preemption and release."""
+"""The waiting and running queues: admission, preemption and release."""
 
 from bisect import insort
 from operator import attrgetter
 
 from longreach_engine.cache.prefix import PrefixCache
-from longreach_engine.messages import Load
+from longreach_engine.messages import SchedulerStats
 from longreach_engine.scheduling.sequence import Sequence
 
-_RANK = attrgetter("rank")
-_RESTORE_WAIT = 0.01  # seconds, when there is nothing else to do; a new request may wait this long
+_BY_PRIORITY = attrgetter("priority_key")
+_RESTORE_WAIT_SECONDS = 0.01  # when there is nothing else to run; a new request may be delayed by this much
 
 
 class Queues:
-    """A running sequence has a slot for each of its tokens; a waiting one holds nothing."""
+    """A running sequence has a KV slot for each of its tokens. A waiting one holds no pages."""
 
     def __init__(self, cache: PrefixCache, max_running: int) -> None:
-        self.running: list[Sequence] = []  # both in order of rank
+        self.running: list[Sequence] = []  # both sorted by priority key
         self.waiting: list[Sequence] = []
         self._cache, self._max_running = cache, max_running
-        self._returning: set[Sequence] = set()
-        self._starting: list[Sequence] = []  # running, but not yet told what the cache had
-        self._changed = False  # whether another try at admission could end differently
+        self._requeued: set[Sequence] = set()  # waiting after a change of tier
+        self._starting: list[Sequence] = []  # running, but their cache hits are not final yet
+        self._retry_admission = False  # whether anything has changed that could let a waiting sequence in
 
     @property
-    def load(self) -> Load:
-        allocator, idle = self._cache.allocator, self._cache.allocator.idle
-        sizes = {level.name: level.size for level in self._cache.lower.levels}
-        return Load(len(self.running), len(self.waiting), allocator.held, len(idle), idle.kept, sizes)
+    def stats(self) -> SchedulerStats:
+        allocator = self._cache.allocator
+        return SchedulerStats(
+            running=len(self.running),
+            waiting=len(self.waiting),
+            pages_in_use=allocator.in_use,
+            pages_cached=len(allocator.evictor),
+            pages_pinned=allocator.evictor.pinned,
+            level_bytes={level.name: level.size for level in self._cache.lower.levels},
+        )
 
     @property
     def ready(self) -> list[Sequence]:
+        """The running sequences that are not waiting for pages from a lower level."""
         return [sequence for sequence in self.running if not sequence.restore]
 
     def enqueue(self, sequence: Sequence) -> None:
-        insort(self.waiting, sequence, key=_RANK)
-        self._changed = True
+        insort(self.waiting, sequence, key=_BY_PRIORITY)
+        self._retry_admission = True
 
     def requeue(self, sequence: Sequence) -> None:
-        """Enqueue a sequence in mid-reply, which younger ones must make room for."""
+        """Enqueue a sequence in mid-reply. It may preempt those with a higher priority key to get back in."""
         self.enqueue(sequence)
-        self._returning.add(sequence)
+        self._requeued.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        """Take a sequence out of its queue. Its finished pages stay in the cache."""
-        (self.running if sequence.chain.pages else self.waiting).remove(sequence)
+        """Take a sequence out of its queue. The pages that it has computed stay in the prefix cache."""
+        (self.running if sequence.page_table.pages else self.waiting).remove(sequence)
         if sequence.restore:
-            sequence.restore.end()
+            sequence.restore.finish()
             sequence.restore = None
             self._starting.remove(sequence)
-        self._cache.detach(sequence.chain, sequence.computed)
-        self._returning.discard(sequence)
+        self._cache.free(sequence.page_table, sequence.computed)
+        self._requeued.discard(sequence)
         sequence.computed = 0
-        self._changed = True
+        self._retry_admission = True
 
-    def record(self, sequence: Sequence, count: int) -> None:
+    def mark_computed(self, sequence: Sequence, count: int) -> None:
         """Note that the KV of `count` more tokens is written."""
-        self._changed |= sequence.lag > 1 or sequence.length % self._cache.page_size == 0
+        may_fill_page = sequence.uncomputed > 1 or sequence.length % self._cache.page_size == 0
+        self._retry_admission |= may_fill_page
         sequence.computed += count
-        self._cache.publish(sequence.chain, sequence.computed)
+        self._cache.publish(sequence.page_table, sequence.computed)
 
-    def make_room(self) -> int:
-        """Give each new token a slot, preempting the youngest sequences. Returns how many."""
-        before = len(self.waiting)
-        for sequence in self.running:  # shrinks from its end, never before `sequence`
-            while sequence.chain.pages and not self._cache.grow(sequence.chain):
-                self._preempt_youngest()
-        need = 0
-        for sequence in sorted(self._returning, key=_RANK):
-            need += sequence.chain.pages_needed()
+    def allocate_slots(self) -> int:
+        """Give each new token a slot, preempting sequences if need be. Returns how many were preempted."""
+        waiting_before = len(self.waiting)
+        for sequence in self.running:  # preemption shortens this list from its end, never before `sequence`
+            while sequence.page_table.pages and not self._cache.grow(sequence.page_table):
+                self._preempt_last()
+        needed = 0
+        for sequence in sorted(self._requeued, key=_BY_PRIORITY):
+            needed += sequence.page_table.pages_needed()
             while (
-                need > self._cache.allocator.available
+                needed > self._cache.allocator.available
                 and self.running
-                and self.running[-1].rank > sequence.rank
+                and self.running[-1].priority_key > sequence.priority_key
             ):
-                self._preempt_youngest()
-        self._returning.clear()
-        return len(self.waiting) - before
+                self._preempt_last()
+        self._requeued.clear()
+        return len(self.waiting) - waiting_before
 
-    def _preempt_youngest(self) -> None:
-        youngest = self.running[-1]
-        self.remove(youngest)
-        self.enqueue(youngest)
+    def _preempt_last(self) -> None:
+        """Preempt the youngest sequence of the lowest priority."""
+        victim = self.running[-1]
+        self.remove(victim)
+        self.enqueue(victim)
 
     def admit(self, step: int) -> list[Sequence]:
         """Start the waiting sequences that fit, and return those that are ready for the first time."""
-        if self._changed and self.waiting:
-            self._attach_waiting(step)
+        if self._retry_admission and self.waiting:
+            self._admit_waiting(step)
         if self._starting and not self.ready and (restore := self._starting[0].restore):
-            restore.wait(_RESTORE_WAIT)
-        ended = [each for each in self._starting if not each.restore or each.restore.over]
-        fresh = [sequence for sequence in ended if sequence.hits is None]
-        for sequence in ended:
-            self._settle(sequence)
-        return fresh
+            restore.wait(_RESTORE_WAIT_SECONDS)
+        started = [sequence for sequence in self._starting if not sequence.restore or sequence.restore.done]
+        first_time = [sequence for sequence in started if sequence.hits is None]
+        for sequence in started:
+            self._finish_start(sequence)
+        return first_time
 
-    def _settle(self, sequence: Sequence) -> None:
-        self._starting.remove(sequence)
-        hits = {"memory": sequence.computed}
-        if sequence.restore:
-            restored = sequence.restore.end()
-            hits |= {level: pages * self._cache.page_size for level, pages in restored.items()}
-            self.record(sequence, restored.total() * self._cache.page_size)
-            sequence.restore, sequence.chain.proven = None, sequence.chain.published
-        sequence.hits = sequence.hits or hits
-
-    def _attach_waiting(self, step: int) -> None:
-        self._changed = False
-        unwritten = {key for sequence in self.running for key in self._unwritten_keys(sequence)}
-        blocked, spare = False, self._cache.allocator.pages
+    def _admit_waiting(self, step: int) -> None:
+        """Later arrivals may pass a sequence that does not fit, but only into pages it will not need."""
+        self._retry_admission = False
+        pending = {page_hash for sequence in self.running for page_hash in self._pending_hashes(sequence)}
+        blocked, spare_pages = False, self._cache.allocator.pages
         for sequence in self.waiting[:]:
             if len(self.running) >= self._max_running:
                 break
-            need = sequence.chain.pages_needed()
-            if need > spare or self._should_follow(sequence, unwritten):
+            needed = sequence.page_table.pages_needed()
+            if needed > spare_pages or self._waits_for_shared_prefix(sequence, pending):
                 continue
-            hits = self._cache.match(sequence.chain)
-            if sequence.unscored:  # the cache holds no logits
-                del hits[len(sequence.scores) // self._cache.page_size :]
-            if self._cache.attach(sequence.chain, hits):
+            hits = self._cache.match(sequence.page_table)
+            if sequence.needs_prompt_logprobs:  # the cache holds no logits
+                del hits[len(sequence.prompt_logprobs) // self._cache.page_size :]
+            if self._cache.allocate(sequence.page_table, hits):
                 self._start(sequence, step)
-                unwritten.update(self._unwritten_keys(sequence))
-                spare -= need if blocked else 0
+                pending.update(self._pending_hashes(sequence))
+                if blocked:
+                    spare_pages -= needed
             elif not blocked:
-                # Later arrivals may pass it, but only into pages that it will not need.
                 blocked = True
-                passed = sum(len(other.chain.pages) for other in self.running if other.rank > sequence.rank)
-                spare -= need + passed
+                already_passed = (
+                    other for other in self.running if other.priority_key > sequence.priority_key
+                )
+                spare_pages -= needed + sum(len(other.page_table.pages) for other in already_passed)
 
     def _start(self, sequence: Sequence, step: int) -> None:
         self.waiting.remove(sequence)
-        insort(self.running, sequence, key=_RANK)
+        insort(self.running, sequence, key=_BY_PRIORITY)
         self._starting.append(sequence)
-        sequence.computed = sequence.chain.published * self._cache.page_size
-        sequence.admitted = sequence.last_turn = step
-        if not sequence.unscored:
-            sequence.restore = self._cache.lower.restore(sequence.chain)
-            sequence.computed += 0 if sequence.restore else self._cache.borrow(sequence.chain)
+        sequence.computed = sequence.page_table.published * self._cache.page_size
+        sequence.admitted_step = sequence.last_turn = step
+        if sequence.needs_prompt_logprobs:
+            return
+        sequence.restore = self._cache.lower.restore(sequence.page_table)
+        if not sequence.restore:
+            sequence.computed += self._cache.copy_partial_hit(sequence.page_table)
 
-    def _unwritten_keys(self, sequence: Sequence) -> list[bytes]:
-        return self._cache.keys(sequence.chain)[sequence.computed // self._cache.page_size :]
+    def _finish_start(self, sequence: Sequence) -> None:
+        """Take over the restored pages, if any, and record the sequence's hits."""
+        self._starting.remove(sequence)
+        hits = {"memory": sequence.computed}
+        if sequence.restore:
+            restored = sequence.restore.finish()
+            hits |= {level: pages * self._cache.page_size for level, pages in restored.items()}
+            self.mark_computed(sequence, restored.total() * self._cache.page_size)
+            sequence.restore = None
+            sequence.page_table.reused = sequence.page_table.published
+        sequence.hits = sequence.hits or hits
 
-    def _should_follow(self, sequence: Sequence, unwritten: set[bytes]) -> bool:
+    def _pending_hashes(self, sequence: Sequence) -> list[bytes]:
+        """Of the full pages that a running sequence has yet to write."""
+        return self._cache.hashes(sequence.page_table)[sequence.computed // self._cache.page_size :]
+
+    def _waits_for_shared_prefix(self, sequence: Sequence, pending: set[bytes]) -> bool:
         """Whether a running sequence is about to write a page that this one could then reuse."""
-        if sequence.awaited not in unwritten:
-            keys = reversed(self._cache.reusable_keys(sequence.chain) if unwritten else [])
-            sequence.awaited = next(filter(unwritten.__contains__, keys), None)
-        return sequence.awaited is not None and not sequence.unscored
+        if sequence.awaited_hash not in pending:
+            hashes = self._cache.reusable_hashes(sequence.page_table) if pending else []
+            sequence.awaited_hash = next(filter(pending.__contains__, reversed(hashes)), None)
+        return sequence.awaited_hash is not None and not sequence.needs_prompt_logprobs

@@ -4,46 +4,54 @@ import secrets
 import time
 from array import array
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from longreach_engine.cache.chain import Chain
 from longreach_engine.cache.levels import Restore
+from longreach_engine.cache.page_table import PageTable
 from longreach_engine.messages import Logprobs, Request
-from longreach_engine.plan import Chunk, Draw, Scoring
-from longreach_engine.scheduling.lookup import Lookup
-from longreach_engine.scheduling.steering import Steering
+from longreach_engine.plan import Chunk, SamplingMetadata, Scoring
+from longreach_engine.sampling.processors import LogitsProcessors
+from longreach_engine.scheduling.ngram import NgramProposer
+
+
+class PriorityKey(NamedTuple):
+    """The lower key is admitted first and preempted last."""
+
+    priority: int
+    arrival: int
 
 
 @dataclass(eq=False)
 class Sequence:
     request: Request
-    rank: tuple[int, int]  # priority, then order of arrival; the lower keeps its pages when they run short
+    priority_key: PriorityKey
     tier: int
-    chain: Chain
+    page_table: PageTable
     stop_tokens: frozenset[int]
-    steering: Steering
-    scores: list[Logprobs] = field(default_factory=list)  # of the prompt's tokens, if it asks for them
-    lookup: Lookup = field(default_factory=Lookup)
+    processors: LogitsProcessors
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)  # so far, if the request asks for them
+    proposer: NgramProposer = field(default_factory=NgramProposer)
     computed: int = 0  # tokens whose KV is written
     hits: dict[str, int] | None = None  # tokens from each level of the cache, at the first admission
-    restore: Restore | None = None  # until it ends, the sequence holds pages but does not run
-    kept_tokens: int = 0
-    admitted: int = 0  # the step at which it last got its pages
-    last_turn: int = 0  # the step in which it was admitted, or last had its turn at a share of one
-    awaited: bytes | None = None  # the key of a page that another sequence is about to write
-    arrived: float = field(default_factory=time.monotonic)
-    own_seed: int = field(default_factory=lambda: secrets.randbits(63))
+    restore: Restore | None = None  # until this ends, the sequence holds pages but does not run
+    pinned_tokens: int = 0  # for the request's `keep_seconds`
+    admitted_step: int = 0  # the step at which it last got its pages
+    last_turn: int = 0  # the step at which it was admitted, or last had its round-robin turn at prefill
+    awaited_hash: bytes | None = None  # of a page that another sequence is about to write
+    arrival_time: float = field(default_factory=time.monotonic)
+    default_seed: int = field(default_factory=lambda: secrets.randbits(63))
 
     @property
     def length(self) -> int:
-        return len(self.chain.tokens)
+        return len(self.page_table.tokens)
 
     @property
     def cached_tokens(self) -> int:
         return sum((self.hits or {}).values())
 
     @property
-    def lag(self) -> int:
-        """Tokens without KV: 1 while decoding, and more after arrival, preemption or a new tier."""
+    def uncomputed(self) -> int:
+        """Tokens without KV: 1 in decode, and more in prefill, as after preemption or a change of tier."""
         return self.length - self.computed
 
     @property
@@ -51,52 +59,56 @@ class Sequence:
         return self.length - len(self.request.prompt)
 
     @property
-    def unscored(self) -> bool:
-        """Whether logits are still needed from prompt positions `len(scores)` onward."""
-        wanted = self.request.sampling.prompt_logprobs is not None
-        return wanted and len(self.scores) < len(self.request.prompt) - 1
+    def needs_prompt_logprobs(self) -> bool:
+        """Whether logits are still needed, from position `len(prompt_logprobs)` of the prompt onward."""
+        requested = self.request.sampling.prompt_logprobs is not None
+        return requested and len(self.prompt_logprobs) < len(self.request.prompt) - 1
 
     def tokens_left(self, limit: int) -> int:
         return min((self.request.sampling.max_tokens or limit) - self.generated, limit - self.length)
 
-    def goes_on_with(self, chunk: Chunk) -> bool:
-        """Whether a guessed chunk turned out to be this sequence's next decode."""
-        return self.computed == chunk.start and self.chain.tokens[chunk.start :] == chunk.tokens
+    def accepts_draft(self, chunk: Chunk) -> bool:
+        """Whether the draft token in this chunk is the one that was just sampled."""
+        return self.computed == chunk.start and self.page_table.tokens[chunk.start :] == chunk.tokens
 
-    def chunk(self, count: int, goes_on: bool) -> Chunk:
-        """`goes_on` says that the token drawn after this chunk will have a slot, and be decoded there."""
-        tokens, ends = self.chain.tokens[self.computed : self.computed + count], count == self.lag
+    def chunk(self, count: int, decode_follows: bool) -> Chunk:
+        """`decode_follows` says that the token sampled after this chunk has a slot, and will run there."""
+        start, stop = self.computed, self.computed + count
+        reaches_end = stop == self.length
         scoring = None
-        if self.unscored and self.computed + count > len(self.scores):
-            targets = self.request.prompt[self.computed + 1 : self.computed + 1 + count]
+        if self.needs_prompt_logprobs and stop > len(self.prompt_logprobs):
+            targets = self.request.prompt[start + 1 : stop + 1]
             scoring = Scoring(targets, self.request.sampling.prompt_logprobs or 0)
-        draws = self._draw(0) if ends else None, self._draw(1) if ends and goes_on else None
         return Chunk(
             self.request.id,
-            tokens,
-            self.computed,
+            self.page_table.tokens[start:stop],
+            start,
             self.tier,
-            self.chain.pages[:],
-            *draws,
-            scoring,
-            self.admitted,
+            self.page_table.pages[:],
+            sampling=self._sampling_metadata(0) if reaches_end else None,
+            next_sampling=self._sampling_metadata(1) if reaches_end and decode_follows else None,
+            scoring=scoring,
+            admitted_step=self.admitted_step,
         )
 
-    def guessed(self, tokens: list[int]) -> list[Chunk]:
+    def draft_chunks(self, tokens: list[int]) -> list[Chunk]:
+        """A decode chunk for each draft token, to follow the sequence's own."""
         return [
             Chunk(
                 self.request.id,
                 array("i", [token]),
                 self.computed + ahead,
                 self.tier,
-                self.chain.pages[:],
-                self._draw(ahead),
-                guessed=True,
+                self.page_table.pages[:],
+                self._sampling_metadata(ahead),
+                is_draft=True,
             )
             for ahead, token in enumerate(tokens, 1)
         ]
 
-    def _draw(self, ahead: int) -> Draw:
-        sampling = self.request.sampling
-        seed = self.own_seed if sampling.seed is None else sampling.seed
-        return Draw(sampling, seed % 2**64 << 32 | self.generated + ahead, self.steering.shaping())
+    def _sampling_metadata(self, ahead: int) -> SamplingMetadata:
+        """Each position of a reply has its own seed, so batching and preemption cannot change a token."""
+        params = self.request.sampling
+        request_seed = (self.default_seed if params.seed is None else params.seed) % 2**64
+        seed = (request_seed << 32) | (self.generated + ahead)
+        return SamplingMetadata(params, seed, self.processors.edits())

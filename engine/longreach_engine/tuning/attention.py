@@ -46,13 +46,16 @@ def _in_groups(parts: list[Tensor], edges: range, scale: float | None) -> Tensor
     return torch.cat([out.transpose(1, 2) for out in outs], dim=1)
 
 
-def _sliding(parts: list[Tensor], reach: int, scale: float | None) -> Tensor:
+def _sliding(parts: list[Tensor], sliding_window: int, scale: float | None) -> Tensor:
     (queries, keys, values), outs = parts, []
     positions = torch.arange(queries.shape[2], device=queries.device)
-    for start in range(0, len(positions), reach):
-        own, seen = slice(start, start + reach), slice(max(start - reach, 0), start + reach)
+    for start in range(0, len(positions), sliding_window):
+        own, seen = (
+            slice(start, start + sliding_window),
+            slice(max(start - sliding_window, 0), start + sliding_window),
+        )
         distances = positions[own, None] - positions[seen]
-        visible = (distances >= 0) & (distances < reach)
+        visible = (distances >= 0) & (distances < sliding_window)
         out = scaled_dot_product_attention(
             queries[:, :, own], keys[:, :, seen], values[:, :, seen], visible, scale=scale
         )

@@ -10,9 +10,9 @@ import transformers
 from torch import Tensor
 from torch.nn import functional
 
-from longreach_engine.model.description import Description
-from longreach_engine.positions.checkpoint import Rotary
-from longreach_engine.positions.stretch import Stretch
+from longreach_engine.model.config import ModelConfig
+from longreach_engine.positions.extension import ContextExtension
+from longreach_engine.positions.rope_config import RopeConfig
 from longreach_engine.tuning.attention import shifted_attention
 
 _LOSS_ROWS = 512  # logits for a whole sequence would be larger than the model
@@ -22,14 +22,20 @@ transformers.AttentionInterface.register("longreach_shifted", shifted_attention)
 
 class Network:
     def __init__(
-        self, folder: Path, model: Description, stretch: Stretch, rank: int, device: str, dtype: torch.dtype
+        self,
+        folder: Path,
+        model: ModelConfig,
+        extension: ContextExtension,
+        rank: int,
+        device: str,
+        dtype: torch.dtype,
     ) -> None:
         base: Any = transformers.AutoModelForCausalLM.from_pretrained(
             folder, dtype=dtype, attn_implementation="longreach_shifted", use_safetensors=True
         )
         self._body, self._head = base.get_decoder(), base.get_output_embeddings()
         self._logit_scale, self._device, self._dtype = model.logit_scale, device, dtype
-        _set_rotary(self._body.rotary_emb, stretch.apply(model.rotaries[0]))
+        _set_rotary(self._body.rotary_emb, extension.apply(model.rope_configs[0]))
         base.activation_checkpointing_enable({"use_reentrant": False})
 
         prefix = next(name for name, module in base.named_modules() if module is self._body)
@@ -70,10 +76,10 @@ class Network:
         return total
 
 
-def _set_rotary(embedding: Any, rotary: Rotary) -> None:
+def _set_rotary(embedding: Any, rotary: RopeConfig) -> None:
     """Train with the very frequencies that will be served. Gemma keeps a set for each type of layer."""
     by_layer = isinstance(embedding.rope_type, dict)
     prefix = "full_attention_" * by_layer
     setattr(embedding, f"{prefix}inv_freq", torch.from_numpy(rotary.frequencies).float())
-    setattr(embedding, f"{prefix}attention_scaling", rotary.amplitude)
+    setattr(embedding, f"{prefix}attention_scaling", rotary.attention_factor)
     embedding.rope_type = embedding.rope_type | {"full_attention": "default"} if by_layer else "default"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from longreach_engine.positions.stretch import StretchRule
+from longreach_engine.positions.extension import ExtensionRule
 
 Precision = Literal["bfloat16", "float32"]
 
@@ -14,7 +14,7 @@ class Recipe:
 
     model: str
     context: int
-    rope: StretchRule = "linear"
+    rope: ExtensionRule = "linear"
     steps: int | None = None  # one pass over the data
     batch: int = 1  # sequences in a step
     learning_rate: float = 2e-4

@@ -17,13 +17,13 @@ import transformers
 import xxhash
 from safetensors import SafetensorError
 
-from longreach_engine import host
 from longreach_engine.config import Device, EngineConfig
 from longreach_engine.errors import StartupError
-from longreach_engine.execution.backends import choose_device
-from longreach_engine.model.description import describe
-from longreach_engine.model.files import fetch_weights
-from longreach_engine.positions.stretch import RECORD, Stretch
+from longreach_engine.model.checkpoint.config import read_model_config
+from longreach_engine.model.checkpoint.download import download_weights
+from longreach_engine.positions.extension import RECORD, ContextExtension
+from longreach_engine.system import host
+from longreach_engine.system.device import choose_device
 from longreach_engine.tuning.network import Network
 from longreach_engine.tuning.recipe import Recipe, Report
 
@@ -51,16 +51,20 @@ class Run:
         self._origin = asdict(recipe) | {"data": xxhash.xxh3_128_hexdigest(tokens.tobytes())}
         state = self._saved_state()
 
-        model = describe(folder)
-        window = model.rotaries[0].window
-        self.stretch = Stretch(recipe.rope, max(recipe.context / window, 1.0), max(recipe.context, window))
+        model = read_model_config(folder)
+        window = model.rope_configs[0].window
+        self.extension = ContextExtension(
+            recipe.rope, max(recipe.context / window, 1.0), max(recipe.context, window)
+        )
         where = choose_device(EngineConfig(recipe.model, device))
-        fetch_weights(recipe.model, folder)
+        download_weights(recipe.model, folder)
         transformers.logging.disable_progress_bar()
         torch.set_num_threads(host.usable_cores())
         host.keep_freed_memory()
         torch.manual_seed(recipe.seed)
-        self._network = Network(folder, model, self.stretch, recipe.rank, where, getattr(torch, recipe.dtype))
+        self._network = Network(
+            folder, model, self.extension, recipe.rank, where, getattr(torch, recipe.dtype)
+        )
         self._optimizer = torch.optim.Adam(self._network.trained.values(), betas=(0.9, 0.95), fused=True)
         self.step = 0
         if state:
@@ -141,7 +145,7 @@ class Run:
 
     def _save_adapter(self) -> None:
         self._save_state()  # while it is there, the adapter counts as unfinished
-        (self._out / RECORD).write_text(self.stretch.record())
+        (self._out / RECORD).write_text(self.extension.record())
         self._network.adapted.active_peft_config.base_model_name_or_path = self._recipe.model
         self._network.adapted.save_pretrained(self._out, save_embedding_layers=False)
         for path in filter(Path.is_file, self._out.iterdir()):

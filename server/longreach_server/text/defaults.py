@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from longreach_engine import RequestError, Sampling, StartupError
-from longreach_engine.jsonfile import read_json
+from longreach_engine.system.jsonfile import read_json
 
 _NAMES = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")}
 

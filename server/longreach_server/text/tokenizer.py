@@ -17,7 +17,7 @@ from cachetools import LRUCache
 from tokenizers import normalizers
 
 from longreach_engine import StartupError
-from longreach_engine.jsonfile import read_json
+from longreach_engine.system.jsonfile import read_json
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _MARKER = re.compile(r"<.+>|\[.+\]")  # an added token that structures a chat, though it is not special

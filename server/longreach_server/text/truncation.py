@@ -9,7 +9,7 @@ from itertools import accumulate, chain, pairwise
 from tokenizers import Encoding
 
 from longreach_engine import ContextOverflowError
-from longreach_server.text.template import PLAIN, ChatTemplate, Message, Rendering
+from longreach_server.chat.template import PLAIN, ChatTemplate, Message, Rendering
 from longreach_server.text.tokenizer import Tokenizer
 
 MARKER = "\n[...]\n"

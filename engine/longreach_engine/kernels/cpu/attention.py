@@ -15,6 +15,7 @@ from numba import prange
 from numpy.typing import NDArray
 
 from longreach_engine.config import PAGE_SIZE
+from longreach_engine.kernels.attention_options import AttentionOptions
 from longreach_engine.kernels.cpu.compiler import kernel, routine
 from longreach_engine.kernels.cpu.instructions import LANES
 from longreach_engine.kernels.cpu.memory import BFloats, Floats, Ints
@@ -44,7 +45,6 @@ from longreach_engine.kernels.cpu.vectors import (
     store,
     store_bfloat16,
 )
-from longreach_engine.kernels.views import View
 
 _LOG2_E = math.log2(math.e)
 _PAGE_NUMBERS = PAGE_SIZE * MAX_HEAD_SIZE
@@ -52,35 +52,52 @@ _BLOCK_HEADS, _BLOCK_LANES = BLOCK_ROWS * MAX_HEAD_SIZE, BLOCK_ROWS * LANES
 
 
 @routine
-def _aim(queries: Queries, first: int, rows: int, size: int, view: View, start: int) -> None:
+def _aim(queries: Queries, first: int, rows: int, size: int, options: AttentionOptions, start: int) -> None:
     """Scale and round each row's query, turned for the keys at `start`, unless it is so already."""
     rounded, exact, sources, positions, shifts = queries
     turned = scratch(MAX_HEAD_SIZE, np.float32)
     for row in range(first, first + rows):
-        shift = view.shifts[positions[row] // view.block, start // view.block] if view.block else 0
+        shift = (
+            options.page_shifts[positions[row] // options.grouped_block, start // options.grouped_block]
+            if options.grouped_block
+            else 0
+        )
         if shift != shifts[row]:
             shifts[row] = shift
-            scale = view.scale * _LOG2_E * (view.gains[positions[row] // view.block] if view.block else 1)
+            scale = (
+                options.softmax_scale
+                * _LOG2_E
+                * (
+                    options.score_scales[positions[row] // options.grouped_block]
+                    if options.grouped_block
+                    else 1
+                )
+            )
             for at in range(0, size, LANES):
                 store(turned + at, load(exact + (sources[row] + at)) * scale)
             if shift:
-                rotate(turned, address(view.turns[shift, 0]), address(view.turns[shift, 1]), size // 2)
+                rotate(
+                    turned,
+                    address(options.rotations[shift, 0]),
+                    address(options.rotations[shift, 1]),
+                    size // 2,
+                )
             for at in range(0, size, LANES):
                 store_bfloat16(rounded + (row * size + at), load(turned + at))
 
 
 @routine
 def _attend_pages(
-    queries: Queries, sums: Sums, row: int, rows: int, size: int, kv: BFloats, head: int, view: View,
-    table: Ints, stripe: tuple[int, int], first: int, stop: int,
+    queries: Queries, sums: Sums, row: int, rows: int, size: int, kv: BFloats, head: int, options: AttentionOptions,
+    table: Ints, shard: tuple[int, int], first: int, stop: int,
 ) -> None:  # fmt: skip
     """Add pages `first` up to `stop` of a table to the sums of some rows, as far as those rows see."""
     earliest = latest = queries[3][row]
     for at in range(row, row + rows):
         earliest, latest = min(earliest, queries[3][at]), max(latest, queries[3][at])
-    first = max(first, (earliest + 1 - view.reach) // PAGE_SIZE)
-    step = stripe[1]
-    first += (stripe[0] - first) % step
+    first = max(first, (earliest + 1 - options.sliding_window) // PAGE_SIZE)
+    step = shard[1]
+    first += (shard[0] - first) % step
     expanded = scratch(_PAGE_NUMBERS, np.uint16), scratch(_PAGE_NUMBERS, np.uint16)
     for index in range(first, min(stop, latest // PAGE_SIZE + 1), step):
         page = locate(kv, table[index], head)
@@ -89,15 +106,17 @@ def _attend_pages(
         if is_quantized(kv, size):
             expand(page, following, size, expanded)
             page = ahead = expanded
-        if index == first or (view.block and start % view.block < step * PAGE_SIZE):
-            _aim(queries, row, rows, size, view, start)
-        attend_page(queries, sums, row, rows, size, page, ahead, start, (earliest, latest), view.reach)
+        if index == first or (options.grouped_block and start % options.grouped_block < step * PAGE_SIZE):
+            _aim(queries, row, rows, size, options, start)
+        attend_page(
+            queries, sums, row, rows, size, page, ahead, start, (earliest, latest), options.sliding_window
+        )
 
 
 @routine
 def _attend_segment(
-    queries: Queries, offsets: Pointer, rows: int, size: int, kv: BFloats, head: int, view: View,
-    tables: Ints, stripe: tuple[int, int], shared: int, pages: tuple[int, int], out: Pointer, lse: Pointer,
+    queries: Queries, offsets: Pointer, rows: int, size: int, kv: BFloats, head: int, options: AttentionOptions,
+    tables: Ints, shard: tuple[int, int], shared: int, pages: tuple[int, int], out: Pointer, lse: Pointer,
 ) -> None:  # fmt: skip
     """Attend to a range of pages, and merge that into (out, lse).
 
@@ -113,11 +132,11 @@ def _attend_segment(
 
     sums, begun, (first, stop) = (mixed, totals, references), as_int(0), pages
     table, common, own = tables[offsets[0] :], min(stop, shared), max(first, shared)
-    _attend_pages(queries, sums, begun, rows, size, kv, head, view, table, stripe, first, common)
+    _attend_pages(queries, sums, begun, rows, size, kv, head, options, table, shard, first, common)
     for row in range(1, rows + 1 if shared < stop else 0):
         if row == rows or offsets[row] != offsets[begun]:
             table = tables[offsets[begun] :]
-            _attend_pages(queries, sums, begun, row - begun, size, kv, head, view, table, stripe, own, stop)
+            _attend_pages(queries, sums, begun, row - begun, size, kv, head, options, table, shard, own, stop)
             begun = row
 
     for row in range(rows):
@@ -128,7 +147,7 @@ def _attend_segment(
 
 @routine
 def _run_task(
-    qkv: Floats, places: Ints, kv: BFloats, view: View, tables: Ints, stripe: tuple[int, int], task: Ints,
+    qkv: Floats, places: Ints, kv: BFloats, options: AttentionOptions, tables: Ints, shard: tuple[int, int], task: Ints,
     head: int, group: int, partials: Floats, lses: Floats,
 ) -> None:  # fmt: skip
     rows, size = as_int(task[ROWS]), partials.shape[2]
@@ -140,10 +159,12 @@ def _run_task(
         token, member = divmod(task[FIRST_ROW] + row, group)
         sources[row] = token * qkv.shape[1] + (head * group + member) * size
         positions[row], offsets[row], shifts[row], lse[row] = places[0, token], places[1, token], -1, NOTHING
-    shared, segment = as_int(task[SHARED]), SEGMENT_PAGES * stripe[1]
+    shared, segment = as_int(task[SHARED]), SEGMENT_PAGES * shard[1]
     for first in range(task[FIRST_PAGE], task[STOP_PAGE], segment):
         pages = as_int(first), as_int(min(first + segment, task[STOP_PAGE]))
-        _attend_segment(queries, offsets, rows, size, kv, head, view, tables, stripe, shared, pages, out, lse)
+        _attend_segment(
+            queries, offsets, rows, size, kv, head, options, tables, shard, shared, pages, out, lse
+        )
 
 
 @routine
@@ -164,7 +185,7 @@ def _gather_block(
 
 @routine
 def _work(
-    qkv: Floats, places: Ints, kv: BFloats, view: View, tables: Ints, stripe: tuple[int, int], tasks: Ints,
+    qkv: Floats, places: Ints, kv: BFloats, options: AttentionOptions, tables: Ints, shard: tuple[int, int], tasks: Ints,
     partials: Floats, lses: Floats, counters: NDArray[np.int64], out: Floats, out_lses: Floats,
 ) -> None:  # fmt: skip
     """Take tasks until none is left. Whoever ends a block's last task gathers the block."""
@@ -176,27 +197,27 @@ def _work(
             return
         head, index = job // len(tasks), job % len(tasks)
         task = tasks[index]
-        _run_task(qkv, places, kv, view, tables, stripe, task, head, group, partials, lses)
-        part = task[FIRST_PAGE] // (SEGMENT_PAGES * stripe[1])
+        _run_task(qkv, places, kv, options, tables, shard, task, head, group, partials, lses)
+        part = task[FIRST_PAGE] // (SEGMENT_PAGES * shard[1])
         if fetch_add(address(counters) + (1 + job - part), 1) == task[PARTS] - 1:
             _gather_block(tasks[index - part], head, group, partials, lses, out, out_lses)
 
 
 @kernel
 def attend(
-    qkv: Floats, places: Ints, kv: BFloats, scale: float, reach: int, block: int, shifts: Ints,
+    qkv: Floats, places: Ints, kv: BFloats, scale: float, sliding_window: int, block: int, shifts: Ints,
     turns: Floats, gains: Floats, tables: Ints, first: int, step: int, tasks: Ints, partials: Floats,
     lses: Floats, out: Floats, out_lses: Floats, threads: int,
 ) -> None:  # fmt: skip
     """qkv: [tokens, ...], rotated queries first; out: [tokens, heads * head size]; out_lses: [tokens, heads].
 
     places: [2, tokens], each token's position and where its page table starts in `tables`.
-    `first` and `step` are a `Stripe`. A row that sees no key in it leaves `out` as it was.
+    `first` and `step` are a `KVShard`. A row that sees no key in it leaves `out` as it was.
     partials: [KV heads, rows of all tasks, head size] and lses: [KV heads, the same] are work space.
     """
     counters = np.empty(1 + kv.shape[1] * len(tasks), np.int64)
     for at in range(len(counters)):
         counters[at] = 0
     for _ in prange(threads):
-        view = View(scale, reach, block, shifts, turns, gains)
-        _work(qkv, places, kv, view, tables, (first, step), tasks, partials, lses, counters, out, out_lses)
+        options = AttentionOptions(scale, sliding_window, block, shifts, turns, gains)
+        _work(qkv, places, kv, options, tables, (first, step), tasks, partials, lses, counters, out, out_lses)

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from longreach_engine.config import PAGE_SIZE, ModelShape
-from longreach_engine.kernels.batch import Batch, Spans
+from longreach_engine.kernels.attention_options import AttentionOptions, attention_options
+from longreach_engine.kernels.batch import AttentionMetadata, Batch
 from longreach_engine.kernels.cpu.attention import attend
 from longreach_engine.kernels.cpu.instructions import LANES
 from longreach_engine.kernels.cpu.linear import ADD, GELU, REPLACE, SILU, Weights, linear, normalize
@@ -19,29 +20,32 @@ from longreach_engine.kernels.cpu.packing import pack
 from longreach_engine.kernels.cpu.pages import MAX_HEAD_SIZE, RUN_PAGES, Pages, rotate_and_store
 from longreach_engine.kernels.cpu.product import PANEL
 from longreach_engine.kernels.cpu.tasks import plan_tasks
-from longreach_engine.kernels.experts import host_mixture
 from longreach_engine.kernels.interface import (
-    WHOLE,
+    UNSHARDED,
     Activation,
-    Attended,
-    Dense,
-    Norm,
-    Stripe,
-    StripeAttention,
-    Vocabulary,
+    AttentionState,
+    KVShard,
+    LinearWeights,
+    NormWeights,
+    ShardAttention,
+    VocabularyOps,
 )
-from longreach_engine.kernels.views import View, layer_views
-from longreach_engine.positions.grouped import Grouping
+from longreach_engine.kernels.moe import cpu_moe
+from longreach_engine.positions.grouped import GroupedPositions
 
 _RESIDENT_AHEAD = 192 << 20  # bytes of KV memory kept ready beyond what has been used
 
 
-def misfit(shape: ModelShape) -> str | None:
+def unsupported_reason(shape: ModelShape) -> str | None:
     """Why these kernels cannot run a model, if they cannot."""
     if shape.head_size > MAX_HEAD_SIZE:
         return f"the head size, {shape.head_size}, is over {MAX_HEAD_SIZE}"
-    widths = {"head size": shape.head_size, "hidden size": shape.hidden, "MLP size": shape.mlp}
-    widths["experts' size"] = shape.experts.width if shape.experts else 0
+    widths = {
+        "head size": shape.head_size,
+        "hidden size": shape.hidden_size,
+        "MLP size": shape.intermediate_size,
+    }
+    widths["experts' size"] = shape.moe.intermediate_size if shape.moe else 0
     for name, width in widths.items():
         if width % LANES:
             return f"the {name}, {width}, is not a multiple of {LANES}"
@@ -80,80 +84,91 @@ def _normed(gains: Floats, epsilon: float, add: bool, x: Floats, out: Floats) ->
 class _Attention:
     def __init__(
         self,
-        spans: Spans,
+        metadata: AttentionMetadata,
         kv: list[BFloats],
-        views: list[View],
+        layer_options: list[AttentionOptions],
         shape: ModelShape,
         threads: int,
-        stripe: Stripe = WHOLE,
+        shard: KVShard = UNSHARDED,
     ) -> None:
-        self._places = np.stack([spans.positions(), spans.offsets.repeat(spans.counts)])
-        self._kv, self._views, self._threads = kv, views, threads
-        tasks, rows = plan_tasks(spans, shape.kv_heads, shape.group, threads, stripe.step)
+        self._places = np.stack([metadata.positions(), metadata.table_offsets.repeat(metadata.query_lens)])
+        self._kv, self._layer_options, self._threads = kv, layer_options, threads
+        tasks, rows = plan_tasks(metadata, shape.kv_heads, shape.gqa_group, threads, shard.step)
         partials = np.empty((shape.kv_heads, rows, shape.head_size), np.float32)
-        self._plan = spans.tables, *stripe, tasks, partials, np.empty(partials.shape[:2], np.float32)
+        self._plan = metadata.page_tables, *shard, tasks, partials, np.empty(partials.shape[:2], np.float32)
         self._lses = np.empty((self._places.shape[1], shape.heads), np.float32)
         self._width = shape.heads * shape.head_size
 
     def __call__(self, layer: int, qkv: Floats) -> Floats:
         return self._into(np.empty((len(qkv), self._width), np.float32), qkv, self._kv[layer], layer)
 
-    def over_stripe(self, layer: int, queries: torch.Tensor, packed: list[torch.Tensor] | None) -> Attended:
+    def over_shard(
+        self, layer: int, queries: torch.Tensor, packed: list[torch.Tensor] | None
+    ) -> AttentionState:
         kv = packed[0].numpy().view(np.uint16) if packed else self._kv[layer]
         out = torch.from_numpy(self._into(np.zeros(queries.shape, np.float32), queries.numpy(), kv, layer))
         lses = torch.from_numpy(self._lses[..., None] * np.float32(math.log(2)))
-        return Attended(out.unflatten(1, (lses.shape[1], -1)), lses)
+        return AttentionState(out.unflatten(1, (lses.shape[1], -1)), lses)
 
     def _into(self, out: Floats, qkv: Floats, kv: BFloats, layer: int) -> Floats:
-        attend(qkv, self._places, kv, *self._views[layer], *self._plan, out, self._lses, self._threads)
+        attend(
+            qkv, self._places, kv, *self._layer_options[layer], *self._plan, out, self._lses, self._threads
+        )
         return out
 
 
-class _Step:
+class _ForwardContext:
     def __init__(
-        self, batch: Batch, kv: list[BFloats], views: list[View], shape: ModelShape, threads: int
+        self,
+        batch: Batch,
+        kv: list[BFloats],
+        layer_options: list[AttentionOptions],
+        shape: ModelShape,
+        threads: int,
     ) -> None:
         self._batch, self._kv, self._shape = batch, kv, shape
         self._angles = list(zip(batch.cos, batch.sin, strict=True))
         self.tokens = batch.tokens
-        self.attend = self.attend_wanted = _Attention(batch.spans, kv, views, shape, threads)
-        if len(batch.wanted_rows) < len(batch.tokens):
-            self.attend_wanted = _Attention(batch.wanted_spans(), kv, views, shape, threads)
+        self.attend = self.attend_logits_rows = _Attention(batch.attention, kv, layer_options, shape, threads)
+        if len(batch.logits_indices) < len(batch.tokens):
+            self.attend_logits_rows = _Attention(batch.logits_attention(), kv, layer_options, shape, threads)
 
-    def store(self, layer: int, qkv: Floats) -> Floats:
-        rotate_and_store(
-            qkv, *self._angles[self._shape.kind(layer).rotary], self._batch.slots, self._kv[layer]
-        )
+    def rotate_and_store(self, layer: int, qkv: Floats) -> Floats:
+        rotate_and_store(qkv, *self._angles[self._shape.kind(layer).rope], self._batch.slots, self._kv[layer])
         return qkv
 
-    def wanted(self, rows: Floats) -> Floats:
-        return rows[self._batch.wanted_rows]
+    def logits_rows(self, rows: Floats) -> Floats:
+        return rows[self._batch.logits_indices]
 
 
-class _KVMemory:
+class _KVCache:
     """Pages take memory when first written, which in a virtual machine can take longer than a step."""
 
-    shares_reads = True
+    shares_prefix_reads = True
 
-    def __init__(self, shape: ModelShape, pages: Pages, threads: int, grouping: Grouping | None) -> None:
+    def __init__(
+        self, shape: ModelShape, pages: Pages, threads: int, grouping: GroupedPositions | None
+    ) -> None:
         self.pages, self._kv = pages, list(pages.kv)
         self._shape, self._threads = shape, threads
-        self._views = layer_views(shape, grouping, np.asarray)
+        self._layer_options = attention_options(shape, grouping, np.asarray)
         self._runs_used = self._pieces_resident = 0  # a piece is one layer of one run
 
-    def bind(self, batch: Batch) -> _Step:
+    def bind(self, batch: Batch) -> _ForwardContext:
         self._runs_used = max(self._runs_used, int(batch.slots.max(initial=0)) // (RUN_PAGES * PAGE_SIZE))
-        return _Step(batch, self._kv, self._views, self._shape, self._threads)
+        return _ForwardContext(batch, self._kv, self._layer_options, self._shape, self._threads)
 
-    def stripe_attention(self, spans: Spans, stripe: Stripe) -> StripeAttention:
-        return _Attention(spans, self._kv, self._views, self._shape, self._threads, stripe).over_stripe
+    def shard_attention(self, metadata: AttentionMetadata, shard: KVShard) -> ShardAttention:
+        return _Attention(
+            metadata, self._kv, self._layer_options, self._shape, self._threads, shard
+        ).over_shard
 
-    def pack(self, layer: int, pages: np.ndarray) -> list[torch.Tensor]:
+    def gather_pages(self, layer: int, pages: np.ndarray) -> list[torch.Tensor]:
         runs = np.resize(pages, (-(-len(pages) // RUN_PAGES), 1, RUN_PAGES))
         heads = np.arange(self._shape.kv_heads)[:, None]
         return [torch.from_numpy(self._kv[layer][runs // RUN_PAGES, heads, runs % RUN_PAGES].view(np.uint8))]
 
-    def prepare(self) -> bool:
+    def prefault(self) -> bool:
         run, layer = divmod(self._pieces_resident, len(self._kv))
         ahead = _RESIDENT_AHEAD // (self._kv[0][0].nbytes * len(self._kv))
         if run >= min(self._runs_used + ahead, len(self._kv[0])):
@@ -164,8 +179,8 @@ class _KVMemory:
 
 
 class NumbaKernels:
-    balance = 16
-    mixture = host_mixture
+    flops_per_byte = 16
+    moe = cpu_moe
 
     def __init__(self, shape: ModelShape, threads: int, quantized_kv: bool = False) -> None:
         self._shape, self._arena, self._quantized_kv = shape, Arena(), quantized_kv
@@ -173,26 +188,28 @@ class NumbaKernels:
         numba.set_num_threads(self._threads)
         torch.set_num_threads(1)  # a second pool of spinning threads would fight Numba's for the cores
 
-    def projection(self, dense: Dense, norm: Norm | None) -> Callable[[Floats], Floats]:
-        return self._pack([dense], norm, REPLACE).apply
+    def linear(self, weights: LinearWeights, norm: NormWeights | None) -> Callable[[Floats], Floats]:
+        return self._pack([weights], norm, REPLACE).apply
 
-    def gated_projection(
-        self, gate: Dense, up: Dense, norm: Norm, activation: Activation
+    def gated_linear(
+        self, gate: LinearWeights, up: LinearWeights, norm: NormWeights, activation: Activation
     ) -> Callable[[Floats], Floats]:
         return self._pack([gate, up], norm, SILU if activation == "silu" else GELU).apply
 
-    def residual_projection(self, dense: Dense) -> Callable[[Floats, Floats], Floats]:
-        return self._pack([dense], None, ADD).into
+    def linear_add(self, weights: LinearWeights) -> Callable[[Floats, Floats], Floats]:
+        return self._pack([weights], None, ADD).into
 
-    def residual_norm(self, norm: Norm) -> Callable[[Floats, Floats], Floats]:
+    def norm_add(self, norm: NormWeights) -> Callable[[Floats, Floats], Floats]:
         return partial(_normed, norm.weight.numpy()[None], norm.epsilon, True)
 
-    def head_norm(self, norm: Norm) -> Callable[[Floats], Floats]:
+    def qk_norm(self, norm: NormWeights) -> Callable[[Floats], Floats]:
         gains = norm.weight.numpy()
         return lambda qkv: _normed(gains, norm.epsilon, False, qkv, qkv)
 
-    def vocabulary(self, embedding: torch.Tensor, head: Dense | None, norm: Norm) -> Vocabulary[Floats]:
-        scorer, size = self._pack([head or Dense(embedding)], norm, REPLACE), len(embedding)
+    def vocabulary(
+        self, embedding: torch.Tensor, head: LinearWeights | None, norm: NormWeights
+    ) -> VocabularyOps[Floats]:
+        scorer, size = self._pack([head or LinearWeights(embedding)], norm, REPLACE), len(embedding)
         table = self._arena.take(*embedding.shape)
         torch.from_numpy(table).view(torch.bfloat16).copy_(embedding)
 
@@ -200,12 +217,12 @@ class NumbaKernels:
             rows: Floats = np.left_shift(table[tokens], 16, dtype=np.uint32).view(np.float32)
             return rows
 
-        return Vocabulary(embed, lambda rows: torch.from_numpy(scorer.apply(rows)[:, :size]))
+        return VocabularyOps(embed, lambda rows: torch.from_numpy(scorer.apply(rows)[:, :size]))
 
-    def kv_memory(self, pages: int, grouping: Grouping | None = None) -> _KVMemory:
-        return _KVMemory(self._shape, Pages(self._shape, pages, self._quantized_kv), self._threads, grouping)
+    def allocate_kv_cache(self, pages: int, grouping: GroupedPositions | None = None) -> _KVCache:
+        return _KVCache(self._shape, Pages(self._shape, pages, self._quantized_kv), self._threads, grouping)
 
-    def _pack(self, parts: list[Dense], norm: Norm | None, ending: int) -> _Linear:
+    def _pack(self, parts: list[LinearWeights], norm: NormWeights | None, ending: int) -> _Linear:
         """Lay the parts side by side in each panel."""
         outputs, inputs = parts[0].weight.shape
         span = PANEL // len(parts)

@@ -35,7 +35,7 @@ from longreach_engine.kernels.cpu.vectors import (
     store_bfloat16_twice,
     store_int8,
 )
-from longreach_engine.kernels.interface import LEAST_PEAK
+from longreach_engine.kernels.interface import MIN_AMAX
 
 MAX_HEAD_SIZE = 256
 RUN_PAGES = 16
@@ -97,7 +97,7 @@ def expand(
 @routine
 def _quantize(head: Pointer, size: int, out: Pointer) -> float:
     """Returns the scale."""
-    peak = splat(LEAST_PEAK)
+    peak = splat(MIN_AMAX)
     for at in range(0, size, LANES):
         peak = maximum(maximum(load(head + at), load(head + at) * -1.0), peak)
     scale: float = lane_max(peak) / 127

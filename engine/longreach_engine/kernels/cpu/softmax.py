@@ -80,10 +80,10 @@ def _raise_reference(scores: Pointer, reference: Pointer, total: Pointer, mixed:
 
 
 @routine
-def _hide_unseen(scores: Pointer, positions: Pointer, rows: int, start: int, reach: int) -> None:
+def _hide_unseen(scores: Pointer, positions: Pointer, rows: int, start: int, sliding_window: int) -> None:
     for row in range(rows):
         own, place = scores + row * PAGE_SIZE, positions[row] + 1 - start
-        for token in range(min(place - reach, PAGE_SIZE)):
+        for token in range(min(place - sliding_window, PAGE_SIZE)):
             own[token] = -np.inf
         for token in range(max(place, 0), PAGE_SIZE):
             own[token] = -np.inf
@@ -92,7 +92,7 @@ def _hide_unseen(scores: Pointer, positions: Pointer, rows: int, start: int, rea
 @routine
 def attend_page(
     queries: Queries, sums: Sums, row: int, rows: int, size: int, page: tuple[Pointer, Pointer],
-    ahead: tuple[Pointer, Pointer], start: int, extent: tuple[int, int], reach: int,
+    ahead: tuple[Pointer, Pointer], start: int, extent: tuple[int, int], sliding_window: int,
 ) -> None:  # fmt: skip
     """Add a page to the sums of some rows, whose positions span `extent`. Fetches `ahead` meanwhile."""
     rounded, positions, (earliest, latest) = queries[0] + row * size, queries[3] + row, extent
@@ -100,8 +100,8 @@ def attend_page(
     scores, weights = scratch(_BLOCK_SCORES, np.float32), scratch(_BLOCK_SCORES, np.uint16)
     shape = rows, PAGE_SIZE, size // 2
     multiply((scores, PAGE_SIZE), (rounded, size), (page[0], 2 * PAGE_SIZE), shape, as_bool(False), ahead[0])
-    if earliest < start + PAGE_SIZE - 1 or latest - start >= reach:
-        _hide_unseen(scores, positions, rows, start, reach)
+    if earliest < start + PAGE_SIZE - 1 or latest - start >= sliding_window:
+        _hide_unseen(scores, positions, rows, start, sliding_window)
 
     # A softmax needs no true maximum, only a reference that keeps the weights finite.
     for at in range(rows):

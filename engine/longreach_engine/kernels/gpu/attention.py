@@ -13,13 +13,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longreach_engine.config import EVERYTHING, PAGE_SIZE, ModelShape
+from longreach_engine.config import FULL_ATTENTION, PAGE_SIZE, ModelShape
+from longreach_engine.kernels.attention_options import AttentionOptions
 from longreach_engine.kernels.gpu.tasks import TASK_COLUMNS, Tiling
-from longreach_engine.kernels.interface import Stripe
-from longreach_engine.kernels.views import View
+from longreach_engine.kernels.interface import KVShard
 
 _PAGE = tl.constexpr(PAGE_SIZE)
-_EVERYTHING = tl.constexpr(EVERYTHING)
+_FULL_ATTENTION = tl.constexpr(FULL_ATTENTION)
 _COLUMNS = tl.constexpr(TASK_COLUMNS)
 _NOTHING = tl.constexpr(-1e30)  # the log-sum-exp of no keys; finite, so that differences are not NaN
 _LN_2 = tl.constexpr(math.log(2))
@@ -27,17 +27,17 @@ _FEW_TOKENS = 128  # up to here a token has many partials, and beyond it few
 
 
 @triton.jit
-def _own_keys(position: tl.tensor, stripe: tl.tensor, STRIPES: tl.constexpr) -> tl.tensor:
+def _own_keys(position: tl.tensor, shard: tl.tensor, SHARDS: tl.constexpr) -> tl.tensor:
     """How many of a stripe's keys lie before a position."""
-    whole = position // (STRIPES * _PAGE)
-    return whole * _PAGE + tl.minimum(tl.maximum(position - (whole * STRIPES + stripe) * _PAGE, 0), _PAGE)
+    whole = position // (SHARDS * _PAGE)
+    return whole * _PAGE + tl.minimum(tl.maximum(position - (whole * SHARDS + shard) * _PAGE, 0), _PAGE)
 
 
 @triton.jit
 def _attend_keys(
     state: tl.tuple, queries: tl.tensor, positions: tl.tensor, kv: tl.tuple, table: tl.tensor,
-    stripe: tl.tensor, start: tl.tensor, stop: tl.tensor, MASKED: tl.constexpr, STRIPES: tl.constexpr,
-    SCALE: tl.constexpr, REACH: tl.constexpr,
+    shard: tl.tensor, start: tl.tensor, stop: tl.tensor, MASKED: tl.constexpr, SHARDS: tl.constexpr,
+    SCALE: tl.constexpr, SLIDING_WINDOW: tl.constexpr,
     KV_HEADS: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, KEYS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Carry an online softmax, in base 2, over keys `start` up to `stop`.
@@ -47,10 +47,10 @@ def _attend_keys(
     mixed, peak, total = state
     offsets, dims = tl.arange(0, KEYS), tl.arange(0, SIZE_BLOCK)[None, :]
     low, high = start, stop
-    if STRIPES > 1:
-        low, high = _own_keys(start, stripe, STRIPES), _own_keys(stop, stripe, STRIPES)
+    if SHARDS > 1:
+        low, high = _own_keys(start, shard, SHARDS), _own_keys(stop, shard, SHARDS)
     for own in range(low, high, KEYS):
-        first = own if STRIPES == 1 else own + (own // _PAGE * (STRIPES - 1) + stripe) * _PAGE
+        first = own if SHARDS == 1 else own + (own // _PAGE * (SHARDS - 1) + shard) * _PAGE
         index = first // _PAGE
         slot = (tl.load(table + index).to(tl.int64) - index) * _PAGE + first
         at, written = slot * KV_HEADS * SIZE + (offsets[:, None] * KV_HEADS * SIZE + dims), dims < SIZE
@@ -63,7 +63,7 @@ def _attend_keys(
             scores *= tl.load(kv[2] + (slot + offsets) * KV_HEADS, first + offsets < stop, 0.0)[None, :]
         if MASKED:
             distances = positions[:, None] - (first + offsets[None, :])
-            scores = tl.where((distances >= 0) & (distances < REACH), scores, -float("inf"))
+            scores = tl.where((distances >= 0) & (distances < SLIDING_WINDOW), scores, -float("inf"))
         raised = tl.maximum(peak, tl.max(scores, 1) * SCALE)
         weights, fade = tl.exp2(scores * SCALE - raised[:, None]), tl.exp2(peak - raised)
         tile = tl.load(kv[1] + at, written, 0)
@@ -79,22 +79,22 @@ def _attend_keys(
 @triton.jit
 def _attend_range(
     state: tl.tuple, queries: tl.tensor, positions: tl.tensor, earliest: tl.tensor, kv: tl.tuple,
-    table: tl.tensor, stripe: tl.tensor, start: tl.tensor, stop: tl.tensor, STRIPES: tl.constexpr,
-    SCALE: tl.constexpr, REACH: tl.constexpr,
+    table: tl.tensor, shard: tl.tensor, start: tl.tensor, stop: tl.tensor, SHARDS: tl.constexpr,
+    SCALE: tl.constexpr, SLIDING_WINDOW: tl.constexpr,
     KV_HEADS: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, KEYS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """`earliest` is the least of `positions`. Unless the layer slides, keys up to it need no mask."""
-    if REACH == _EVERYTHING:
+    if SLIDING_WINDOW == _FULL_ATTENTION:
         edge = tl.maximum(start, tl.minimum(stop, (earliest + 1) // KEYS * KEYS))
         state = _attend_keys(
-            state, queries, positions, kv, table, stripe, start, edge, False,
-            STRIPES, SCALE, REACH, KV_HEADS, SIZE, SIZE_BLOCK, KEYS,
+            state, queries, positions, kv, table, shard, start, edge, False,
+            SHARDS, SCALE, SLIDING_WINDOW, KV_HEADS, SIZE, SIZE_BLOCK, KEYS,
         )  # fmt: skip
     else:
-        edge = tl.maximum(start, tl.maximum(earliest + 1 - REACH, 0) // KEYS * KEYS)
+        edge = tl.maximum(start, tl.maximum(earliest + 1 - SLIDING_WINDOW, 0) // KEYS * KEYS)
     return _attend_keys(
-        state, queries, positions, kv, table, stripe, edge, stop, True,
-        STRIPES, SCALE, REACH, KV_HEADS, SIZE, SIZE_BLOCK, KEYS,
+        state, queries, positions, kv, table, shard, edge, stop, True,
+        SHARDS, SCALE, SLIDING_WINDOW, KV_HEADS, SIZE, SIZE_BLOCK, KEYS,
     )  # fmt: skip
 
 
@@ -117,9 +117,9 @@ def _turned(
 @triton.jit(do_not_specialize=["stripe"])
 def _attend(
     qkv: tl.tensor, keys: tl.tensor, values: tl.tensor, key_scales: tl.tensor, value_scales: tl.tensor,
-    tables: tl.tensor, tasks: tl.tensor, stripe: tl.tensor, STRIPES: tl.constexpr,
+    tables: tl.tensor, tasks: tl.tensor, shard: tl.tensor, SHARDS: tl.constexpr,
     outs: tl.tensor, lses: tl.tensor, shifts: tl.tensor, turns: tl.tensor, gains: tl.tensor,
-    SCALE: tl.constexpr, REACH: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr, GROUP: tl.constexpr,
+    SCALE: tl.constexpr, SLIDING_WINDOW: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr, GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -150,13 +150,13 @@ def _attend(
             turn = turns + tl.load(shifts + positions // BLOCK * BLOCKS + block, real, 0)[:, None] * SIZE
             state = _attend_range(
                 state, _turned(source, turn, gain, inside, dims, SIZE // 2), positions, earliest, kv,
-                table, stripe, tl.maximum(start, block * BLOCK), tl.minimum(stop, (block + 1) * BLOCK),
-                STRIPES, SCALE, REACH, KV_HEADS, SIZE, SIZE_BLOCK, KEYS,
+                table, shard, tl.maximum(start, block * BLOCK), tl.minimum(stop, (block + 1) * BLOCK),
+                SHARDS, SCALE, SLIDING_WINDOW, KV_HEADS, SIZE, SIZE_BLOCK, KEYS,
             )  # fmt: skip
     else:
         state = _attend_range(
-            state, tl.load(source + dims, inside, 0.0), positions, earliest, kv, table, stripe, start, stop,
-            STRIPES, SCALE, REACH, KV_HEADS, SIZE, SIZE_BLOCK, KEYS,
+            state, tl.load(source + dims, inside, 0.0), positions, earliest, kv, table, shard, start, stop,
+            SHARDS, SCALE, SLIDING_WINDOW, KV_HEADS, SIZE, SIZE_BLOCK, KEYS,
         )  # fmt: skip
 
     mixed, peak, total = state
@@ -203,15 +203,19 @@ def _size_block(shape: ModelShape) -> int:
 
 
 def attend(
-    qkv: Tensor, kv: list[Tensor], view: View, tables: Tensor, stripe: Stripe, tasks: Tensor,
+    qkv: Tensor, kv: list[Tensor], options: AttentionOptions, tables: Tensor, shard: KVShard, tasks: Tensor,
     partials: Partials, shape: ModelShape, tiling: Tiling,
 ) -> None:  # fmt: skip
-    """qkv: [tokens, ...], rotated queries first; kv: as `Slots.layer`; tasks: [tasks * TASK_COLUMNS]."""
+    """qkv: [tokens, ...], rotated queries first; kv: as `TensorPages.layer`; tasks: [tasks * TASK_COLUMNS]."""
     scales = kv[1] if len(kv) > 1 else (None, None)
-    grouping = (view.shifts, view.turns, view.gains) if view.block else (None, None, None)
+    grouping = (
+        (options.page_shifts, options.rotations, options.score_scales)
+        if options.grouped_block
+        else (None, None, None)
+    )
     _attend[len(tasks) // TASK_COLUMNS, shape.kv_heads](
-        qkv, *kv[0], *scales, tables, tasks, *stripe, partials.outs, partials.lses, *grouping,
-        math.log2(math.e) * view.scale, view.reach, view.block, len(view.shifts), shape.group, shape.kv_heads,
+        qkv, *kv[0], *scales, tables, tasks, *shard, partials.outs, partials.lses, *grouping,
+        math.log2(math.e) * options.softmax_scale, options.sliding_window, options.grouped_block, len(options.page_shifts), shape.gqa_group, shape.kv_heads,
         shape.head_size, _size_block(shape), tiling.rows, tiling.keys,
         num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from longreach_engine.config import PAGE_SIZE, ModelShape
-from longreach_engine.kernels.batch import Spans
+from longreach_engine.kernels.batch import AttentionMetadata
 from longreach_engine.kernels.gpu.attention import Partials
 from longreach_engine.kernels.gpu.tasks import Ints
 
@@ -56,13 +56,17 @@ class Library:
             self.least_pages << power for power in reversed(range((pages // self.least_pages).bit_length()))
         ]
 
-    def carve(self, spans: Spans) -> tuple[Spans, list[Past], Ints]:
+    def carve(self, metadata: AttentionMetadata) -> tuple[AttentionMetadata, list[Past], Ints]:
         """Take runs out of long chunks' page tables. Returns what is left, the runs, and their counts."""
-        starts, offsets, tables = spans.starts.copy(), spans.offsets.copy(), [spans.tables]
+        starts, offsets, tables = (
+            metadata.context_lens.copy(),
+            metadata.table_offsets.copy(),
+            [metadata.page_tables],
+        )
         pasts, run_counts = [], np.zeros_like(starts)
-        for span in np.flatnonzero(spans.counts >= self.query_sizes[-1] * 3 // 4):
-            table = spans.tables[offsets[span] :]
-            count = int(spans.counts[span])
+        for span in np.flatnonzero(metadata.query_lens >= self.query_sizes[-1] * 3 // 4):
+            table = metadata.page_tables[offsets[span] :]
+            count = int(metadata.query_lens[span])
             behind = starts[span] // PAGE_SIZE
             past = np.sort(table[:behind])
             runs = sorted(self._runs(past), key=lambda run: run.start - run.stop)[:MAX_RUNS]
@@ -74,8 +78,12 @@ class Library:
             starts[span] -= (behind - len(rest)) * PAGE_SIZE
             run_counts[span] = len(runs)
             slots = [slice(past[run.start] * PAGE_SIZE, (past[run.stop - 1] + 1) * PAGE_SIZE) for run in runs]
-            pasts.append(Past(int(spans.counts[:span].sum()), count, slots))
-        return Spans(starts, spans.counts, offsets, np.concatenate(tables)), pasts, run_counts
+            pasts.append(Past(int(metadata.query_lens[:span].sum()), count, slots))
+        return (
+            AttentionMetadata(starts, metadata.query_lens, offsets, np.concatenate(tables)),
+            pasts,
+            run_counts,
+        )
 
     def _runs(self, pages: Ints) -> Iterator[slice]:
         """Slices of sorted page ids that are consecutive, and of a planned size."""
@@ -102,7 +110,7 @@ class Library:
             queries = qkv.new_empty(size, shape.heads, shape.head_size)
             queries[:count], queries[count:] = source[done : done + count], 0
             for part, run in enumerate(past.runs, -len(past.runs)):
-                out, lse = self.call(queries, kv[:, run], shape.score_scale)
+                out, lse = self.call(queries, kv[:, run], shape.softmax_scale)
                 outs[done : done + count, part], lses[done : done + count, part] = out[:count], lse[:count]
             done += count
 

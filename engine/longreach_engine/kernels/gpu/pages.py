@@ -9,10 +9,10 @@ import triton.language as tl
 from torch import Tensor
 
 from longreach_engine.config import ModelShape
-from longreach_engine.kernels.interface import LEAST_PEAK
+from longreach_engine.kernels.interface import MIN_AMAX
 
 _HEAD_BLOCK = 8
-_LEAST_PEAK = tl.constexpr(LEAST_PEAK)
+_LEAST_PEAK = tl.constexpr(MIN_AMAX)
 
 
 @triton.jit

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from longreach_engine.kernels.gpu.transfer import download, upload
 from longreach_engine.messages import Logprobs
-from longreach_engine.plan import Draw, Sample
+from longreach_engine.plan import SampledToken, SamplingMetadata
 
 _BLOCK = 4096
 _INFINITY = tl.constexpr(math.inf)
@@ -91,22 +91,22 @@ def _sample(
 @dataclass(frozen=True)
 class Drawn:
     tokens: Tensor  # on the device, and valid ids even where the logits were not finite
-    wait: Callable[[], list[Sample | None]]
+    wait: Callable[[], list[SampledToken | None]]
 
 
-def _settings(draw: Draw) -> tuple[float, float, float]:
+def _settings(draw: SamplingMetadata) -> tuple[float, float, float]:
     """1 / temperature (0 for greedy), top_p, and how far below the peak min_p reaches."""
-    sampling = draw.sampling
+    sampling = draw.params
     if sampling.greedy:
         return 0, 1, 0
-    reach = math.log(sampling.min_p) * sampling.temperature if sampling.min_p else -math.inf
-    return 1 / sampling.temperature, sampling.top_p, reach
+    sliding_window = math.log(sampling.min_p) * sampling.temperature if sampling.min_p else -math.inf
+    return 1 / sampling.temperature, sampling.top_p, sliding_window
 
 
-def sample(logits: Tensor, raw: Tensor, draws: list[Draw]) -> Drawn:
+def sample(logits: Tensor, raw: Tensor, draws: list[SamplingMetadata]) -> Drawn:
     """Draw from `logits`, with logprobs from `raw`. Both: [draws, vocabulary], in float32."""
     size = logits.shape[1]
-    ranks = [draw.sampling.top_k if 1 < draw.sampling.top_k < size else 0 for draw in draws]
+    ranks = [draw.params.top_k if 1 < draw.params.top_k < size else 0 for draw in draws]
     seeds = [xxhash.xxh3_64_intdigest(str(draw.seed).encode()) >> 1 for draw in draws]
     arrays = [
         np.array([_settings(draw) for draw in draws], np.float32),
@@ -123,18 +123,20 @@ def sample(logits: Tensor, raw: Tensor, draws: list[Draw]) -> Drawn:
     _sample[(len(draws),)](logits, settings, floors, seeded, chosen, size, block, num_warps=16)
 
     tokens, results = chosen.clamp(min=0), [chosen]
-    counts = [draw.sampling.logprobs for draw in draws]
+    counts = [draw.params.logprobs for draw in draws]
     if wanted := [count for count in counts if count is not None]:
         logprobs = raw.log_softmax(1)
         results += [logprobs.gather(1, tokens[:, None].long())[:, 0], *logprobs.topk(min(max(wanted), size))]
     fetch = download(results)
 
-    def one(count: int | None, token: int, *scores: Any) -> Sample | None:
+    def one(count: int | None, token: int, *scores: Any) -> SampledToken | None:
         if token < 0:
             return None
         if count is None:
-            return Sample(token)
+            return SampledToken(token)
         logprob, values, likeliest = scores
-        return Sample(token, Logprobs(logprob, tuple(zip(likeliest[:count], values[:count], strict=True))))
+        return SampledToken(
+            token, Logprobs(logprob, tuple(zip(likeliest[:count], values[:count], strict=True)))
+        )
 
     return Drawn(tokens, lambda: [one(*row) for row in zip(counts, *fetch(), strict=True)])

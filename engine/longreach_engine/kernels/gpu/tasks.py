@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longreach_engine.config import PAGE_SIZE, ModelShape
-from longreach_engine.kernels.batch import Spans
-from longreach_engine.kernels.sharing import Party
+from longreach_engine.kernels.batch import AttentionMetadata
+from longreach_engine.kernels.shared_prefix import SharedPrefixGroup
 
 Ints = NDArray[np.int32]
 
@@ -59,14 +59,18 @@ def _ceil(numerator: Ints, denominator: int) -> Ints:
 
 
 def plan_tasks(
-    spans: Spans, group: int, tilings: tuple[Tiling, Tiling], spare: Ints, alike: Sequence[Party] = ()
+    metadata: AttentionMetadata,
+    group: int,
+    tilings: tuple[Tiling, Tiling],
+    spare: Ints,
+    alike: Sequence[SharedPrefixGroup] = (),
 ) -> TaskPlan:
     """Each token of span i also gets spare[i] partials, after the tasks' own, for others to fill.
 
     The tokens of each party in `alike` get equally many partials. When all spans are single tokens,
     the sizes of the result depend on their number alone.
     """
-    counts, pages = spans.counts, _ceil(spans.starts + spans.counts, PAGE_SIZE)
+    counts, pages = metadata.query_lens, _ceil(metadata.context_lens + metadata.query_lens, PAGE_SIZE)
     is_narrow = (counts == 1) | (counts * group <= tilings[0].rows)
     blocks = [
         _ceil(counts * group, tiling.rows) * (is_narrow == (tiling is tilings[0])) for tiling in tilings
@@ -90,13 +94,13 @@ def plan_tasks(
         block, split = np.divmod(np.arange(len(span)) - (sizes.cumsum() - sizes)[span], splits[span])
         token, row = first_tokens[span], block * tiling.rows
         rows = np.minimum(tiling.rows, counts[span] * group - row)
-        visible = spans.starts[span] + (row + rows - 1) // group + 1
+        visible = metadata.context_lens[span] + (row + rows - 1) // group + 1
         start, stop = (
             _ceil(visible, PAGE_SIZE) * edge // splits[span] * PAGE_SIZE for edge in (split, split + 1)
         )
         columns = (
-            *(token * group + row, rows, spans.offsets[span], start, np.minimum(stop, visible)),
-            *(spans.starts[span] - token, edges[token] + split - token * parts[span], parts[span]),
+            *(token * group + row, rows, metadata.table_offsets[span], start, np.minimum(stop, visible)),
+            *(metadata.context_lens[span] - token, edges[token] + split - token * parts[span], parts[span]),
         )
         size = tiling.capacity(int(own.sum())) if tiling is tilings[0] else len(span)
         tasks = np.zeros((size, TASK_COLUMNS), np.int32)

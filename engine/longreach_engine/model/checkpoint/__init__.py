@@ -1,0 +1,1 @@
+"""Reading checkpoints and LoRA adapters: their files, configs and tensors."""

@@ -1,0 +1,1 @@
+"""Turning an `EngineConfig` into an `EngineCore`: loading the model, sizing memory and building the cache."""

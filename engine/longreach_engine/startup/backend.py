@@ -1,0 +1,64 @@
+"""Resolving `auto` to a dtype and a set of kernels."""
+
+import os
+from importlib.util import find_spec
+
+import torch
+
+from longreach_engine.config import EngineConfig, ModelShape
+from longreach_engine.errors import StartupError
+from longreach_engine.execution.backend import Backend, CPUBackend
+from longreach_engine.kernels.reference import ReferenceKernels
+from longreach_engine.system.device import choose_device
+
+_TRITON_MAX_HEAD_SIZE = 256
+
+
+def choose_backend(config: EngineConfig, shape: ModelShape, threads: int) -> Backend:
+    device = choose_device(config)
+    has_fp8 = torch.cuda.get_device_capability() >= (8, 9) if device == "cuda" else config.kernels == "triton"
+    if config.quantize == "fp8" and not has_fp8:
+        raise StartupError("--quantize fp8 needs an Ada, Hopper or later GPU. Use --quantize int8.")
+    if device == "cuda" or config.kernels == "triton":
+        torch.set_num_threads(threads)
+        return _triton_backend(config, shape, device)
+    return _cpu_backend(config, shape, threads)
+
+
+def _cpu_backend(config: EngineConfig, shape: ModelShape, threads: int) -> Backend:
+    # Imported late, because a GPU has no use for Numba.
+    from longreach_engine.kernels.cpu.backend import NumbaKernels, unsupported_reason
+    from longreach_engine.kernels.cpu.packing import WEIGHT_SIZE
+
+    dtype = "bfloat16" if config.dtype == "auto" else config.dtype
+    max_step_tokens = config.max_step_tokens or max(2048, 2 * config.page_size)
+    quantized_kv = config.kv_dtype == "int8"
+    reason = unsupported_reason(shape) if dtype == "bfloat16" else f"they compute in bfloat16, not {dtype}"
+    if config.kernels == "numba" and reason:
+        raise StartupError(f"The Numba kernels cannot run this: {reason}. Use --kernels reference.")
+    if config.kernels == "reference" or reason:
+        torch.set_num_threads(threads)
+        torch_dtype = getattr(torch, dtype)
+        reference = ReferenceKernels(shape, torch_dtype, quantized_kv)
+        return CPUBackend(
+            dtype, "reference", reference, config.weight_size(torch_dtype.itemsize), max_step_tokens
+        )
+    numba = NumbaKernels(shape, threads, quantized_kv)
+    return CPUBackend(dtype, "numba", numba, config.weight_size(WEIGHT_SIZE), max_step_tokens)
+
+
+def _triton_backend(config: EngineConfig, shape: ModelShape, device: str) -> Backend:
+    if not find_spec("triton"):
+        raise StartupError("The Triton kernels need the triton package. Install it, or use --device cpu.")
+    if shape.head_size > _TRITON_MAX_HEAD_SIZE:
+        raise StartupError(f"The head size, {shape.head_size}, is too large for the GPU. Use --device cpu.")
+    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    if interpreted != (device == "cpu"):
+        raise StartupError("The Triton kernels need either a GPU, or --device cpu with TRITON_INTERPRET=1.")
+    if interpreted and config.dtype == "bfloat16":
+        raise StartupError("Triton's interpreter multiplies bfloat16 wrongly. Use --dtype float32.")
+
+    from longreach_engine.execution.gpu_backend import GPUBackend  # imports triton
+
+    default_dtype = "float32" if interpreted else "bfloat16"
+    return GPUBackend(config, shape, device, default_dtype if config.dtype == "auto" else config.dtype)

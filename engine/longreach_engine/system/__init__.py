@@ -1,0 +1,1 @@
+"""The operating system: IPC, child processes, host resources and process groups."""

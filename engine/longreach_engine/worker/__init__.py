@@ -1,0 +1,1 @@
+"""The engine's processes: the leader's entry point and its loop, and the follower ranks."""

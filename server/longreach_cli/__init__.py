@@ -1,0 +1,1 @@
+"""The `longreach` command line, and what only its commands use."""

@@ -1,0 +1,119 @@
+"""POST /v1/completions"""
+
+from functools import partial
+from typing import Annotated, Any, ClassVar
+
+from fastapi import APIRouter, Response
+from pydantic import BeforeValidator, Discriminator, Field, Tag
+
+from longreach_engine import Logprobs, RequestError
+from longreach_server.api.guard import Visit, Visiting
+from longreach_server.api.openai.choices import Choices
+from longreach_server.api.openai.fields import GenerationRequest
+from longreach_server.api.schema import Json, Text, TokenIds, list_or_not
+from longreach_server.chat import grammar
+from longreach_server.chat.output_parser import Reading
+from longreach_server.generation import Job, Piece
+from longreach_server.text.detokenizer import Detokenizer
+from longreach_server.text.truncation import Prompt
+
+MAX_BATCH, MAX_SCORED = 1024, 1 << 21
+
+router = APIRouter()
+
+
+def _as_batch(prompt: Any) -> Any:
+    return prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
+
+
+OnePrompt = Annotated[
+    Annotated[Text, Tag("as one")] | Annotated[TokenIds, Tag("as list")], Discriminator(list_or_not)
+]
+
+
+class CompletionRequest(GenerationRequest):
+    unsupported: ClassVar = GenerationRequest.unsupported | {"suffix": ("",)}
+
+    prompt: Annotated[
+        list[OnePrompt],
+        Field(max_length=MAX_BATCH, fail_fast=True),
+        BeforeValidator(_as_batch, json_schema_input_type=str | list[int] | list[str] | list[list[int]]),
+    ]
+    max_tokens: Annotated[int, Field(ge=0)] = 16
+    logprobs: int | None = None
+    echo: bool = False
+    add_special_tokens: bool = True
+
+    def plan(self, visit: Visit) -> list[Job]:
+        service, namespace, rules = visit.service, self.namespace(visit), None
+        if (schema := self.response_format.required_schema()) is not None:
+            rules = grammar.checked(
+                partial(grammar.for_schema, schema), "response_format", service.tokenizer, namespace
+            )
+        scored = self.logprobs if self.echo else None
+        sampling = self.sampling(service, logprobs=self.logprobs, prompt_logprobs=scored, grammar=rules)
+        budget, jobs = self.budget(service, sampling), []
+        for given in self.prompt:
+            if isinstance(given, str):
+                prompt = service.truncator.fit_text(given, self.add_special_tokens, budget, namespace)
+            else:
+                service.engine.check_tokens(given, "prompt")
+                prompt = Prompt(given)
+            jobs += self.jobs(visit, self.cut(service, prompt, sampling), sampling, Reading())
+        if scored is not None and sum(len(job.prompt.tokens) for job in jobs) > MAX_SCORED:
+            raise RequestError(f"echo would score more than the limit of {MAX_SCORED:,} tokens.", "echo")
+        return jobs
+
+
+class _Completion(Choices):
+    id_prefix, objects = "cmpl", ("text_completion", "text_completion")
+
+    def __init__(self, visit: Visit, request: CompletionRequest) -> None:
+        super().__init__(visit, request, request.plan(visit))
+        skipped = self._tokenizer.control_ids if request.skip_special_tokens else frozenset()
+        self._echoes = [self._echo(job, skipped) for job in self._jobs[:: request.n] if request.echo]
+
+    def content(self, index: int, pieces: list[Piece], first: bool) -> Json:
+        job, text = self._jobs[index], "".join(piece.parts.text for piece in pieces)
+        echo, offsets = self._echoes[index // self._request.n] if self._echoes else ("", [])
+        content: Json = {"text": echo + text if first else text, "logprobs": None}
+        if job.sampling.logprobs is not None and pieces:
+            rows = [
+                (each.output.token, each.output.logprobs, len(echo) + each.offset)
+                for each in self._counted(index, pieces)
+            ]
+            if first and self._echoes:
+                rows[:0] = zip(
+                    job.prompt.tokens, (None, *pieces[0].output.prompt_logprobs), offsets, strict=True
+                )
+            content["logprobs"] = {
+                "tokens": [self._label(token) for token, _, _ in rows],
+                "token_logprobs": [logprobs and logprobs.chosen for _, logprobs, _ in rows],
+                "top_logprobs": [logprobs and self._top(token, logprobs) for token, logprobs, _ in rows],
+                "text_offset": [offset for _, _, offset in rows],
+            }
+        if first and self._request.return_token_ids:
+            content["prompt_token_ids"] = job.prompt.tokens
+        return content
+
+    def _top(self, token: int, logprobs: Logprobs) -> dict[str, float]:
+        """Where two tokens share a label, the likelier keeps it."""
+        top: dict[str, float] = {}
+        for other, logprob in (*logprobs.top, (token, logprobs.chosen)):
+            top.setdefault(self._label(other), logprob)
+        return top
+
+    def _echo(self, job: Job, skipped: frozenset[int]) -> tuple[str, list[int]]:
+        """The prompt's text, and where each of its tokens begins."""
+        detokenizer, texts, offsets = Detokenizer(self._tokenizer, False, skipped), [], []
+        for token in job.prompt.tokens:
+            offsets.append(detokenizer.length)
+            texts.append(detokenizer.feed(token))
+        return "".join(texts) + detokenizer.flush(), offsets
+
+
+@router.post("/v1/completions")
+async def create_completion(body: CompletionRequest, visit: Visiting) -> Response:
+    body.check(visit.service)
+    visit.admit(len(body.prompt) * body.n)
+    return await visit.service.off_loop(lambda: _Completion(visit, body).reply(), visit.size)

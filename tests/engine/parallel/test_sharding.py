@@ -1,0 +1,144 @@
+"""Every family and rule on ranks that are threads, so that many combinations stay quick."""
+
+import threading
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from queue import SimpleQueue
+
+import pytest
+import torch
+
+from longreach_engine import EngineConfig, StartupError
+from longreach_engine.parallel import context_parallel
+from longreach_engine.parallel.pages import serve_pages
+from longreach_engine.parallel.steps import follower_loop
+from longreach_engine.startup.core import load_core
+from longreach_engine.startup.model import load_model
+from longreach_engine.system.process_groups import ParallelState, ProcessGroup
+from support.driving import BACKENDS, Driver
+from support.models import FAMILIES, LIMIT, WINDOW, assert_matches_transformers, token_ids, write_model
+
+
+class Ended(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Threads(ProcessGroup):
+    """`handle` has a queue for each pair of ranks."""
+
+    def send_recv(self, sends, receives):
+        for peer, tensor in sends.items():
+            if tensor.numel():
+                assert tensor.is_contiguous()
+                self.handle[self.rank, peer].put(tensor.clone())
+
+        def wait():
+            for peer, tensor in receives.items():
+                if tensor.numel():
+                    if (sent := self.handle[peer, self.rank].get(timeout=120)) is None:
+                        raise Ended
+                    assert (sent.dtype, sent.shape) == (tensor.dtype, tensor.shape)
+                    tensor.copy_(sent)
+
+        return wait
+
+    def all_reduce(self, rows):
+        torch.as_tensor(rows).copy_(sum(self.all_gather(torch.as_tensor(rows))))
+        return rows
+
+
+@contextmanager
+def ranked(folder, context, tensor, **settings):
+    usual = {"device": "cpu", "dtype": "float32", "max_context": LIMIT}
+    config = EngineConfig(str(folder), context_parallel=context, tensor_parallel=tensor, **usual | settings)
+    count = config.ranks
+    links = defaultdict(lambda: {(a, b): SimpleQueue() for a in range(count) for b in range(count)})
+    worlds = [
+        ParallelState(
+            Threads(rank, count, links["steps"]),
+            Threads(rank, count, links["pages"]),
+            Threads(rank // tensor, context, links["context", rank % tensor]),
+            Threads(rank % tensor, tensor, links["tensor", rank // tensor]),
+            count,
+        )
+        for rank in range(count)
+    ]
+
+    def follower(parallel):
+        model = load_model(config, parallel)
+        threading.Thread(
+            target=quietly, args=(serve_pages, model.runner.kv_cache.pages, parallel.page_group)
+        ).start()
+        follower_loop(model.decoder, model.runner.kv_cache, model.shape, parallel)
+
+    def quietly(work, *arguments):
+        with suppress(Ended):
+            work(*arguments)
+
+    with ThreadPoolExecutor(count) as pool:
+        jobs = [pool.submit(quietly, follower, parallel) for parallel in worlds[1:]]
+        try:
+            yield Driver(load_core(config, worlds[0]))
+        finally:
+            for queues in links.values():
+                for queue in queues.values():
+                    queue.put(None)
+            for job in jobs:
+                job.result()
+
+
+@pytest.mark.parametrize("backend", ["reference", "numba"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_matches_on_two_by_two_ranks(tmp_path, family, backend):
+    settings, tolerance = BACKENDS[backend]
+    sizes = {"intermediate_size": 96, "vocab_size": 401, "original_max_position_embeddings": WINDOW}
+    folder = write_model(tmp_path, family=family, moe_intermediate_size=32, **sizes)
+    prompts = [[400, 200, 201, *token_ids(WINDOW - 5)], token_ids(61, seed=1)]
+    with ranked(folder, 2, 2, **settings) as driver:
+        assert driver.core.info.kernels == backend
+        for prompt, outputs in zip(prompts, driver.run_together(prompts, 5), strict=True):
+            assert_matches_transformers(folder, prompt, outputs, tolerance=tolerance)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"rope": rule} for rule in ("grouped", "dynamic-yarn", "ntk", "yarn", "linear", "none")]
+    + [{"kv_dtype": "int8"}],
+    ids=str,
+)
+def test_three_stripes_match_one_rank_under_each_rule(tiny, settings):
+    prompt = token_ids(2 * WINDOW + 61)
+    expected = Driver.load(tiny, **settings).run(prompt, 5, prompt_logprobs=0)
+    with ranked(tiny, 3, 1, max_step_tokens=200, **settings) as driver:
+        outputs = driver.run(prompt, 5, prompt_logprobs=0)
+
+    def logprobs(reply):
+        return [each.chosen for each in (*reply[0].prompt_logprobs, *(output.logprobs for output in reply))]
+
+    assert logprobs(outputs) == pytest.approx(
+        logprobs(expected), abs=0.03 if "kv_dtype" in settings else 1e-3
+    )
+
+
+def test_a_new_prompt_passes_kv_and_a_short_turn_on_it_passes_queries(tiny, monkeypatch):
+    rings, passing_kv = [], context_parallel.ContextParallelForward._pass_kv
+    monkeypatch.setattr(
+        context_parallel.ContextParallelForward,
+        "_pass_kv",
+        lambda *given: rings.append(1) or passing_kv(*given),
+    )
+    with ranked(tiny, 2, 1) as driver:
+        rings.clear()
+        driver.run(token_ids(200), 1)
+        assert rings
+        rings.clear()
+        assert driver.run(token_ids(210))[0].cached_tokens == 200
+        assert not rings
+
+
+def test_a_tensor_split_that_does_not_divide_is_refused(tiny):
+    with pytest.raises(StartupError, match="3 does not divide the model's 2 key-value heads"):
+        Driver.load(tiny, tensor_parallel=3)
