@@ -29,4 +29,4 @@ class EngineError(RuntimeError):
 
 
 class GrammarError(EngineError):
-    """A request's grammar turned out to be one that cannot be followed."""
+    """A request's grammar failed to compile, or failed while the reply was generated."""

@@ -16,6 +16,7 @@ async def collect(outputs):
     return [output async for output in outputs]
 
 
+@pytest.mark.slow
 async def test_an_engine_streams_refuses_aborts_and_stops(tiny):
     others = set(psutil.Process().children())
     async with Engine(EngineConfig(str(tiny), device="cpu", dtype="float32", max_context=100_000)) as engine:

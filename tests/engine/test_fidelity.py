@@ -108,7 +108,8 @@ def test_a_dynamic_checkpoint_supplies_its_own_factor(tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "kernels", "tolerance"), [("float32", "reference", 1e-3), ("auto", "numba", 0.2)]
+    ("dtype", "kernels", "tolerance"),
+    [("float32", "reference", 1e-3), pytest.param("auto", "numba", 0.2, marks=pytest.mark.slow)],
 )
 @pytest.mark.parametrize(
     "variant",
@@ -128,6 +129,7 @@ def test_checkpoint_variants_match(tmp_path, variant, dtype, kernels, tolerance)
     assert_matches_transformers(folder, prompt, driver.run(prompt), tolerance=tolerance)
 
 
+@pytest.mark.slow
 def test_numba_replies_are_the_same_to_the_bit_however_they_are_run(tiny):
     prompt = token_ids(4500)  # three segments of attention
 

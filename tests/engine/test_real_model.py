@@ -3,6 +3,7 @@
 import os
 from pydoc_data.topics import topics  # real prose that every Python has
 
+import pytest
 import torch
 from tokenizers import Tokenizer
 
@@ -14,6 +15,7 @@ PROMPT_TOKENS = int(os.environ.get("TEST_PROMPT_TOKENS", "700"))
 STEPS = 96
 
 
+@pytest.mark.slow
 def test_it_strays_from_float32_no_further_than_transformers_own_bfloat16():
     driver = Driver.load(MODEL, dtype="bfloat16", max_context=None)
     assert driver.core.info.kernels == "numba"

@@ -4,6 +4,7 @@ from array import array
 from collections import defaultdict
 from itertools import count
 
+import pytest
 import torch
 
 from longreach_engine import EngineConfig, Sampling
@@ -19,10 +20,13 @@ BACKENDS = {  # the settings that choose each, and how far its logprobs may be f
     "numba": ({"dtype": "bfloat16"}, 0.2),
     "triton": ({"kernels": "triton", "device": TRITON_DEVICE, "kv_memory": 2**21, "max_running": 4}, 1e-3),
 }
+EACH_BACKEND = ["reference", *(pytest.param(name, marks=pytest.mark.slow) for name in ("numba", "triton"))]
+# Steps are bounded by tokens alone, so that how a prefill is chunked does not depend on the machine's speed.
+TEST_DEFAULTS = {"device": "cpu", "dtype": "float32", "max_context": LIMIT, "step_time": 3600}
 
 
-def bare_cache(pages, identity, digest=None, memory=None):
-    return PrefixCache(pages, identity, LowerLevels(memory), digest)
+def bare_cache(pages, identity, digest=None):
+    return PrefixCache(pages, identity, LowerLevels(None), digest)
 
 
 class Driver:
@@ -32,13 +36,7 @@ class Driver:
 
     @classmethod
     def load(cls, model, **settings):
-        return cls(
-            load_core(
-                EngineConfig(
-                    str(model), **{"device": "cpu", "dtype": "float32", "max_context": LIMIT} | settings
-                )
-            )
-        )
+        return cls(load_core(EngineConfig(str(model), **TEST_DEFAULTS | settings)))
 
     def add(self, prompt, max_tokens=8, namespace=(), **sampling):
         request = next(self._ids)

@@ -1,1 +1,1 @@
-"""Rotary frequencies, and the rules for sequences longer than the window."""
+"""RoPE and RoPE scaling: a checkpoint's own, and the position rules, such as dynamic NTK, that go on top."""

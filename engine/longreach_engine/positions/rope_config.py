@@ -1,4 +1,4 @@
-"""The rotary embedding that a checkpoint was trained with."""
+"""The RoPE that a checkpoint was trained with, including its own `rope_scaling`."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from longreach_engine.errors import StartupError
 
-Frequencies = NDArray[np.float64]  # [rotary width / 2] radians for each position
-Settings = Mapping[str, Any]
+Frequencies = NDArray[np.float64]  # [rotary width / 2] radians for each position: transformers' `inv_freq`
+RopeParameters = Mapping[str, Any]  # a config's `rope_parameters`, as transformers normalizes them
 
 
 @dataclass(frozen=True)
@@ -19,95 +19,97 @@ class RopeConfig:
     frequencies: Frequencies
     base: float
     window: int
-    original: int  # the window before the checkpoint's own scaling
+    original_window: int  # before the checkpoint's own scaling
     attention_factor: float = 1.0  # multiplies cos and sin
     dynamic_factor: float | None = None  # if the checkpoint itself asks for dynamic NTK
-    short_frequencies: Frequencies | None = None  # for sequences within `original`, if they differ
+    short_frequencies: Frequencies | None = None  # LongRoPE's, for sequences within `original_window`
 
 
-def interpolate(frequencies: Frequencies, factor: float, share: Frequencies) -> Frequencies:
-    """Move each frequency toward frequency / factor, by its share clipped to [0, 1]."""
-    return np.multiply(frequencies, 1 + np.clip(share, 0, 1) * (1 / factor - 1), dtype=np.float64)
+def interpolate(frequencies: Frequencies, factor: float, ramp: Frequencies) -> Frequencies:
+    """Blend each frequency from itself, where `ramp` <= 0, to itself over `factor`, where `ramp` >= 1."""
+    return np.multiply(frequencies, 1 + np.clip(ramp, 0, 1) * (1 / factor - 1), dtype=np.float64)
 
 
-def yarn_ramp(pairs: int, base: float, original: int, settings: Settings) -> Frequencies:
-    """Checkpoints were trained with a ramp over the pair's index, not over its number of turns."""
-    turns = settings.get("beta_fast") or 32, settings.get("beta_slow") or 1
-    first, last = (pairs * math.log(original / (count * math.tau), base) for count in turns)
-    if settings.get("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * pairs - 1)
-    return (np.arange(pairs, dtype=np.float64) - first) / (last - first or 1e-3)
+def yarn_ramp(pairs: int, base: float, original_window: int, parameters: RopeParameters) -> Frequencies:
+    """Linear in the pair's index, as checkpoints were trained. YaRN's paper has it linear in rotations."""
+
+    def pair_with(rotations: float) -> float:
+        """The index of the pair that turns that many times over the original window."""
+        return pairs * math.log(original_window / (rotations * math.tau), base)
+
+    low, high = pair_with(parameters.get("beta_fast") or 32), pair_with(parameters.get("beta_slow") or 1)
+    if parameters.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * pairs - 1)
+    return (np.arange(pairs, dtype=np.float64) - low) / (high - low or 1e-3)
 
 
-def yarn_mscale(factor: float, weight: float = 1) -> float:
-    return 1 + 0.1 * weight * math.log(max(factor, 1))
+def yarn_mscale(factor: float, mscale: float = 1) -> float:
+    return 1 + 0.1 * mscale * math.log(max(factor, 1))
 
 
-def _plain(plain: RopeConfig, settings: Settings) -> RopeConfig:
-    return plain
+def _default(unscaled: RopeConfig, parameters: RopeParameters) -> RopeConfig:
+    return unscaled
 
 
-def _dynamic(plain: RopeConfig, settings: Settings) -> RopeConfig:
-    return replace(plain, dynamic_factor=settings["factor"])
+def _dynamic(unscaled: RopeConfig, parameters: RopeParameters) -> RopeConfig:
+    return replace(unscaled, dynamic_factor=parameters["factor"])
 
 
-def _linear(plain: RopeConfig, settings: Settings) -> RopeConfig:
-    factor = settings["factor"]
-    return replace(plain, frequencies=plain.frequencies / factor, original=math.ceil(plain.window / factor))
+def _linear(unscaled: RopeConfig, parameters: RopeParameters) -> RopeConfig:
+    factor = parameters["factor"]
+    original_window = math.ceil(unscaled.window / factor)
+    return replace(unscaled, frequencies=unscaled.frequencies / factor, original_window=original_window)
 
 
-def _llama3(plain: RopeConfig, settings: Settings) -> RopeConfig:
-    turns = plain.frequencies * plain.original / math.tau
-    few, many = settings["low_freq_factor"], settings["high_freq_factor"]
-    share = (many - turns) / max(many - few, 1e-9)
-    return replace(plain, frequencies=interpolate(plain.frequencies, settings["factor"], share))
+def _llama3(unscaled: RopeConfig, parameters: RopeParameters) -> RopeConfig:
+    rotations = unscaled.frequencies * unscaled.original_window / math.tau
+    low, high = parameters["low_freq_factor"], parameters["high_freq_factor"]
+    ramp = (high - rotations) / max(high - low, 1e-9)
+    return replace(unscaled, frequencies=interpolate(unscaled.frequencies, parameters["factor"], ramp))
 
 
-def _yarn(plain: RopeConfig, settings: Settings) -> RopeConfig:
-    factor, attention_factor = (
-        settings["factor"] or plain.window / plain.original,
-        settings.get("attention_factor"),
-    )
-    if attention_factor is None:
-        above, below = settings.get("mscale"), settings.get("mscale_all_dim")
-        attention_factor = (
-            yarn_mscale(factor, above) / yarn_mscale(factor, below)
-            if above and below
-            else yarn_mscale(factor)
-        )
-    ramp = yarn_ramp(len(plain.frequencies), plain.base, plain.original, settings)
-    window = max(plain.window, int(factor * plain.original))
+def _yarn(unscaled: RopeConfig, parameters: RopeParameters) -> RopeConfig:
+    factor = parameters["factor"] or unscaled.window / unscaled.original_window
+    mscale, mscale_all_dim = parameters.get("mscale"), parameters.get("mscale_all_dim")
+    if parameters.get("attention_factor") is not None:
+        attention_factor = parameters["attention_factor"]
+    elif mscale and mscale_all_dim:
+        attention_factor = yarn_mscale(factor, mscale) / yarn_mscale(factor, mscale_all_dim)
+    else:
+        attention_factor = yarn_mscale(factor)
+    ramp = yarn_ramp(len(unscaled.frequencies), unscaled.base, unscaled.original_window, parameters)
     return replace(
-        plain,
-        frequencies=interpolate(plain.frequencies, factor, ramp),
-        window=window,
+        unscaled,
+        frequencies=interpolate(unscaled.frequencies, factor, ramp),
+        window=max(unscaled.window, int(factor * unscaled.original_window)),
         attention_factor=attention_factor,
     )
 
 
-def _longrope(plain: RopeConfig, settings: Settings) -> RopeConfig:
-    factor = settings.get("factor") or plain.window / plain.original
-    attention_factor = settings.get("attention_factor")
+def _longrope(unscaled: RopeConfig, parameters: RopeParameters) -> RopeConfig:
+    factor = parameters.get("factor") or unscaled.window / unscaled.original_window
+    attention_factor = parameters.get("attention_factor")
     if attention_factor is None:
-        attention_factor = math.sqrt(1 + math.log(max(factor, 1), plain.original))
-    long, short = (np.array(settings[name], np.float64) for name in ("long_factor", "short_factor"))
-    if not all(each.shape == plain.frequencies.shape and (each > 0).all() for each in (long, short)):
+        attention_factor = math.sqrt(1 + math.log(max(factor, 1), unscaled.original_window))
+    long, short = (np.array(parameters[name], np.float64) for name in ("long_factor", "short_factor"))
+    if not all(each.shape == unscaled.frequencies.shape and (each > 0).all() for each in (long, short)):
         raise StartupError(
-            f"long_factor and short_factor must each be {len(plain.frequencies)} numbers above 0."
+            f"long_factor and short_factor must each be {len(unscaled.frequencies)} numbers above 0."
         )
     return replace(
-        plain,
-        frequencies=plain.frequencies / long,
-        short_frequencies=plain.frequencies / short,
+        unscaled,
+        frequencies=unscaled.frequencies / long,
+        short_frequencies=unscaled.frequencies / short,
         attention_factor=attention_factor,
     )
 
 
 _COMMON = {"rope_type", "type", "rope_theta", "original_max_position_embeddings", "partial_rotary_factor"}
 _YARN = {"factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"}
-_TYPES: dict[str, tuple[Callable[[RopeConfig, Settings], RopeConfig], set[str]]] = {
-    "default": (_plain, set()),
+# For each `rope_type`: how it scales, and the parameters that it takes besides the common ones.
+_ROPE_TYPES: dict[str, tuple[Callable[[RopeConfig, RopeParameters], RopeConfig], set[str]]] = {
+    "default": (_default, set()),
     "dynamic": (_dynamic, {"factor"}),
     "linear": (_linear, {"factor"}),
     "llama3": (_llama3, {"factor", "low_freq_factor", "high_freq_factor"}),
@@ -116,26 +118,26 @@ _TYPES: dict[str, tuple[Callable[[RopeConfig, Settings], RopeConfig], set[str]]]
 }
 
 
-def read_rope_config(settings: Settings, head_size: int, max_positions: int) -> RopeConfig:
-    """`settings` is a config's `rope_parameters`, as transformers normalises them."""
-    kind = settings["rope_type"]
-    if kind not in _TYPES:
+def read_rope_config(parameters: RopeParameters, head_size: int, max_positions: int) -> RopeConfig:
+    rope_type = parameters["rope_type"]
+    if rope_type not in _ROPE_TYPES:
         raise StartupError(
-            f"RoPE type {kind!r} is not supported; the supported ones are {', '.join(_TYPES)}."
+            f"RoPE type {rope_type!r} is not supported; the supported ones are {', '.join(_ROPE_TYPES)}."
         )
-    build, known = _TYPES[kind]
-    if unknown := {name for name, value in settings.items() if value is not None} - known - _COMMON:
-        raise StartupError(f"The RoPE setting {min(unknown)!r} is not supported with type {kind!r}.")
-    numbers = {"max_position_embeddings": max_positions, **settings}
+    scale, known = _ROPE_TYPES[rope_type]
+    if unknown := {name for name, value in parameters.items() if value is not None} - known - _COMMON:
+        raise StartupError(f"The RoPE setting {min(unknown)!r} is not supported with type {rope_type!r}.")
+    values = {"max_position_embeddings": max_positions, **parameters}
     for name in ("max_position_embeddings", "original_max_position_embeddings", "rope_theta", "factor"):
-        if numbers.get(name) is not None and not 0 < numbers[name] < math.inf:
-            raise StartupError(f"The checkpoint's {name} is {numbers[name]}; it must be above 0.")
-    width, base = int(head_size * (settings.get("partial_rotary_factor") or 1)), float(settings["rope_theta"])
+        if values.get(name) is not None and not 0 < values[name] < math.inf:
+            raise StartupError(f"The checkpoint's {name} is {values[name]}; it must be above 0.")
+    width = int(head_size * (parameters.get("partial_rotary_factor") or 1))
     if width % 2 or not 0 < width <= head_size:
         raise StartupError(
-            f"RoPE turns pairs, but the head size and partial_rotary_factor give it {width} of {head_size}."
+            f"The head size and partial_rotary_factor give RoPE {width} of {head_size} dimensions; "
+            "it needs an even number that fits in a head."
         )
-    original = settings.get("original_max_position_embeddings") or max_positions
-    return build(
-        RopeConfig(base ** -(np.arange(0, width, 2) / width), base, max_positions, original), settings
-    )
+    base = float(parameters["rope_theta"])
+    original_window = parameters.get("original_max_position_embeddings") or max_positions
+    frequencies = base ** -(np.arange(0, width, 2) / width)
+    return scale(RopeConfig(frequencies, base, max_positions, original_window), parameters)

@@ -13,7 +13,7 @@ def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
-        raise StartupError(f"Cannot read {path}: {error.strerror}. Is this a model's folder?") from None
+        raise StartupError(f"Cannot read {path}: {error.strerror}. Check the model's folder.") from None
     except ValueError as error:
         raise StartupError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(content, dict):

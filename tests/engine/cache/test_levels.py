@@ -1,4 +1,4 @@
-"""Reuse down to the token, and the levels beneath the KV memory."""
+"""Reuse down to the token, and the cache's host and disk levels."""
 
 import errno
 import os
@@ -19,6 +19,8 @@ from support.models import assert_matches_transformers, edit_config, token_ids
 PAGE_BYTES = 64 * 2 * 2 * 2 * 32 * 2  # of the tiny model in bfloat16
 DOCUMENT = token_ids(220)
 
+pytestmark = pytest.mark.slow  # only the Numba kernels give a cache hit the very same bits
+
 
 def start(model, folder, **settings):
     return Driver.load(model, **{"dtype": "bfloat16", "cache_dir": str(folder)} | settings)
@@ -35,7 +37,7 @@ def ask(driver, prompt=DOCUMENT, **options):
 
 
 def stop(driver):
-    os.close(driver.core.cache.lower.levels[-1]._handle)  # as the end of its process would
+    os.close(driver.core.cache.lower.levels[-1]._folder_fd)  # as the end of its process would
 
 
 def entries(folder):
@@ -177,7 +179,7 @@ def test_a_disk_that_takes_no_writes_is_reported_once_and_still_read(tiny, fille
         raise OSError(fault, os.strerror(fault))
 
     monkeypatch.setattr(disk, "_RETRY_SECONDS", 600)
-    monkeypatch.setattr(disk, "_private", refuse)
+    monkeypatch.setattr(disk, "_open_private", refuse)
     driver = start(tiny, filled[0])
     assert ask(driver) == ({"disk": 192}, filled[1])
     assert len(ask(driver, token_ids(300, 1))[1]) == 3
@@ -188,13 +190,13 @@ def test_a_disk_that_takes_no_writes_is_reported_once_and_still_read(tiny, fille
 
 
 def test_a_full_disk_goes_on_with_what_it_holds(tiny, filled, monkeypatch, caplog):
-    def within_three_entries(path, flags, opener=disk._private):
+    def within_three_entries(path, flags, opener=disk._open_private):
         if len(entries(filled[0])) >= 3:
             raise OSError(errno.ENOSPC, "No space left")
         return opener(path, flags)
 
     monkeypatch.setattr(disk, "_RETRY_SECONDS", 600)
-    monkeypatch.setattr(disk, "_private", within_three_entries)
+    monkeypatch.setattr(disk, "_open_private", within_three_entries)
     ask(driver := start(tiny, filled[0]), token_ids(600, 1))
     ask(driver, token_ids(600, 1))
     stop(driver)

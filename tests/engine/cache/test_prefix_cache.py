@@ -11,18 +11,18 @@ from support.driving import bare_cache
 
 
 def table_of(cache, pages, namespace=(), tier=1):
-    """A chain of one full page for each number, and one token more."""
+    """A page table with one full page for each number, and one token more."""
     tokens = array("i", [page for page in pages for _ in range(PAGE_SIZE)] + [0])
     return cache.new_page_table(tokens, tier, namespace)
 
 
-def store(cache, pages, keep=0, **scope):
+def store(cache, pages, ttl=0, **scope):
     page_table = table_of(cache, pages, **scope)
     assert cache.allocate(page_table, cache.match(page_table))
     cache.publish(page_table, len(page_table.tokens))
-    kept = keep and cache.pin(page_table, keep)
+    pinned = ttl and cache.pin(page_table, ttl)
     cache.free(page_table)
-    return kept
+    return pinned
 
 
 def hits(cache, pages, **scope):
@@ -61,7 +61,7 @@ def test_the_parts_of_a_namespace_do_not_run_together():
     ]
 
 
-def test_keys_depend_on_the_model_and_on_a_random_seed():
+def test_hashes_depend_on_the_model_and_on_a_random_seed():
     def key(identity, digest=None):
         cache = bare_cache(1, identity, digest)
         return cache.hashes(table_of(cache, [1]))[0]
@@ -143,9 +143,9 @@ def with_clock(pages):
     return cache, now
 
 
-def test_a_kept_prefix_outlasts_everything_until_its_time_is_up():
+def test_a_pinned_prefix_outlasts_everything_until_its_time_is_up():
     cache, now = with_clock(16)
-    assert store(cache, [1, 2, 3], keep=60) == 3 * PAGE_SIZE
+    assert store(cache, [1, 2, 3], ttl=60) == 3 * PAGE_SIZE
     now[0] = 59.9
     for first in range(100, 130):
         store(cache, [first] * 3)
@@ -156,9 +156,9 @@ def test_a_kept_prefix_outlasts_everything_until_its_time_is_up():
     assert (hits(cache, [1, 2, 3]), cache.allocator.evictor.pinned) == (0, 0)
 
 
-def test_keeping_takes_at_most_half_the_pool_and_yields_to_a_request_that_needs_it():
+def test_pinning_takes_at_most_half_the_pool_and_yields_to_a_request_that_needs_it():
     cache, _ = with_clock(16)
-    assert [store(cache, [first] * 5, keep=60) // PAGE_SIZE for first in (1, 2, 3, 1)] == [5, 3, 0, 5]
+    assert [store(cache, [first] * 5, ttl=60) // PAGE_SIZE for first in (1, 2, 3, 1)] == [5, 3, 0, 5]
     store(cache, [4] * 15)
     assert hits(cache, [4] * 15) == 15
 

@@ -3,7 +3,7 @@
 import pytest
 from transformers import AutoConfig, Gemma3Config, Gemma3ForConditionalGeneration
 
-from support.driving import BACKENDS, Driver
+from support.driving import BACKENDS, EACH_BACKEND, Driver
 from support.models import (
     FAMILIES,
     WINDOW,
@@ -15,7 +15,7 @@ from support.models import (
 )
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", EACH_BACKEND)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_matches_inside_and_past_its_window(tmp_path, family, backend):
     settings, tolerance = BACKENDS[backend]
@@ -65,7 +65,7 @@ def test_longrope_changes_factors_at_the_original_window_even_in_mid_reply(tmp_p
     assert driver.core.info.window == WINDOW
 
 
-def test_a_gemma_that_also_sees_serves_its_text_model(tmp_path):
+def test_a_multimodal_gemma_serves_its_text_model(tmp_path):
     text = AutoConfig.from_pretrained(write_model(tmp_path, family="gemma3_text"))
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
     expected = Driver.load(tmp_path).run(token_ids(90))

@@ -8,8 +8,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from longreach_engine import StartupError
-from support.driving import BACKENDS, Driver
+from longreach_engine import EngineConfig, StartupError
+from longreach_engine.startup.model import load_model
+from longreach_engine.system.process_groups import SINGLE_RANK
+from support.driving import BACKENDS, TEST_DEFAULTS, Driver
 from support.models import VOCABULARY, token_ids, write_model
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
@@ -61,6 +63,7 @@ def test_a_served_adapter_matches_peft(tmp_path, options, tied):
     assert_matches(adapted, Driver.load(model, adapter=str(tmp_path / "adapter")))
 
 
+@pytest.mark.slow
 def test_the_numba_kernels_take_merged_weights(tiny, tmp_path):
     settings, tolerance = BACKENDS["numba"]
     adapted = write_adapter(tiny, tmp_path, modules_to_save=["embed_tokens"])
@@ -98,6 +101,35 @@ def test_an_adapter_is_part_of_the_caches_identity(tiny, tmp_path):
     for name, options in {"a": {}, "same": {}, "other": {"seed": 1}, "louder": {"lora_alpha": 13}}.items():
         write_adapter(tiny, tmp_path / name, **options)
     assert [cached(name) for name in ("a", "same", "other", "louder", None)] == [0, 64, 0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("family", "digest"),
+    [
+        ("llama", "c3a1da6f15a9ac137b08af3e4eb35df4"),
+        ("phi3", "72af6f34c62f721a9e6fda839c921039"),
+        ("qwen3_moe", "4dabc5611f098e5a9c0f6ea35728a075"),
+        ("gemma3_text", "d49996f526c58e238a98e7110451d592"),
+    ],
+)
+def test_an_adapters_digest_is_the_one_in_users_disk_caches(tmp_path, family, digest):
+    """These digests are part of disk cache format 1, and must never change."""
+    model, adapter, tensors = write_model(tmp_path / "model", family=family), tmp_path / "adapter", {}
+    for name, tensor in load_file(model / "model.safetensors").items():
+        if tensor.ndim == 1 or "embed" in name:
+            tensors[name] = torch.ones_like(tensor)
+        else:
+            tensors[name.replace(".weight", ".lora_A.weight")] = torch.zeros(1, tensor.shape[1])
+            tensors[name.replace(".weight", ".lora_B.weight")] = torch.zeros(tensor.shape[0], 1)
+    adapter.mkdir()
+    save_file(tensors, adapter / "adapter_model.safetensors")
+    (adapter / "adapter_config.json").write_text('{"r": 1, "lora_alpha": 2}')
+    if family == "llama":
+        (adapter / "longreach.json").write_text(
+            '{"format": 1, "rope": "yarn", "rope_factor": 2, "window": 512}'
+        )
+    config = EngineConfig(str(model), adapter=str(adapter), **TEST_DEFAULTS)
+    assert load_model(config, SINGLE_RANK).weights_digest.split()[1] == digest
 
 
 def with_option(**changes):

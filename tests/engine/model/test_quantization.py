@@ -12,41 +12,45 @@ from support.models import assert_matches_transformers, edit_config, token_ids, 
 
 
 @pytest.mark.parametrize(
-    ("backend", "family", "how"),
+    ("backend", "family", "quantization"),
     [
-        *((backend, "qwen3_moe", "int8") for backend in BACKENDS),
-        ("numba", "phi3", "int8"),
-        ("numba", "gemma3_text", "int8"),
-        ("triton", "qwen2", "fp8"),
+        ("reference", "qwen3_moe", "int8"),
+        pytest.param("numba", "qwen3_moe", "int8", marks=pytest.mark.slow),
+        pytest.param("triton", "qwen3_moe", "int8", marks=pytest.mark.slow),
+        pytest.param("numba", "phi3", "int8", marks=pytest.mark.slow),
+        pytest.param("numba", "gemma3_text", "int8", marks=pytest.mark.slow),
+        pytest.param("triton", "qwen2", "fp8", marks=pytest.mark.slow),
     ],
 )
-def test_the_result_is_that_of_transformers_on_the_rounded_weights(tmp_path, backend, family, how):
+def test_the_result_is_that_of_transformers_on_the_rounded_weights(tmp_path, backend, family, quantization):
     model, (settings, tolerance) = write_model(tmp_path / "exact", family=family), BACKENDS[backend]
     rounded, tensors = shutil.copytree(model, tmp_path / "rounded"), load_file(model / "model.safetensors")
     tensors.setdefault("lm_head.weight", tensors["model.embed_tokens.weight"])
     for name, tensor in tensors.items():
         if name.endswith(("_proj.weight", "lm_head.weight")):
-            scales = tensor.abs().amax(1, keepdim=True) / (127 if how == "int8" else 448)
+            scales = tensor.abs().amax(1, keepdim=True) / (127 if quantization == "int8" else 448)
             numbers = (
-                (tensor / scales).round() if how == "int8" else (tensor / scales).to(torch.float8_e4m3fn)
+                (tensor / scales).round()
+                if quantization == "int8"
+                else (tensor / scales).to(torch.float8_e4m3fn)
             )
             tensors[name] = numbers.float() * scales
     save_file(tensors, rounded / "model.safetensors")
     edit_config(rounded, tie_word_embeddings=False)
     prompt = token_ids(20)
-    outputs = Driver.load(model, quantize=how, **settings).run(prompt, 3)
+    outputs = Driver.load(model, quantize=quantization, **settings).run(prompt, 3)
     assert_matches_transformers(rounded, prompt, outputs, tolerance=tolerance)
 
 
 def test_an_output_of_zeros_stays_zero():
-    dense = quantize(LinearWeights(torch.zeros(2, 16)), "int8")
-    assert not (dense.weight * dense.scales[:, None]).any()
+    linear = quantize(LinearWeights(torch.zeros(2, 16)), "int8")
+    assert not (linear.weight * linear.scales[:, None]).any()
 
 
 def test_quantized_weights_have_a_cache_of_their_own(tiny, tmp_path):
     hits = []
-    for how in ("none", "int8", "none"):
-        driver = Driver.load(tiny, quantize=how, cache_dir=str(tmp_path))
+    for quantization in ("none", "int8", "none"):
+        driver = Driver.load(tiny, quantize=quantization, cache_dir=str(tmp_path))
         hits.append(driver.run(token_ids(70))[0].cached_tokens)
         driver.core.cache.lower.flush(10)
     assert hits == [0, 0, 64]

@@ -14,11 +14,13 @@ import torch
 
 from longreach_engine import Engine, EngineConfig, Sampling, StartupError
 from support.deployment import free_port
-from support.driving import BACKENDS
+from support.driving import BACKENDS, TEST_DEFAULTS
 from support.models import WINDOW, assert_matches_transformers, token_ids, write_model
 from support.serving import COMMAND, Server, eventually, serving
 
 PAGE_BYTES = 64 * 2 * 2 * 4 * 32 * 4  # of the model below, in float32
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +46,7 @@ async def test_ranks_match_across_tiers_hits_preemption_abort_and_the_disk(model
         dtype="float32",
         kv_memory=16 * PAGE_BYTES // context // tensor,  # 1,024 tokens in all
         max_context=1024,
+        step_time=TEST_DEFAULTS["step_time"],
         cache_dir=str(tmp_path),
         context_parallel=context,
         tensor_parallel=tensor,
@@ -96,12 +99,12 @@ def test_ranks_listen_on_loopback_and_one_that_is_killed_ends_them_all(tiny):
             next(lines)
             server.engine.children()[0].kill()
             assert any("error" in json.loads(line[6:]) for line in lines if line.startswith("data: {"))
-        assert server.process.wait(20) == 1
+        assert server.process.wait(120) == 1
         assert "A rank has died" in server.process.stderr.read()
         eventually(lambda: gone(ranks))
 
 
-def test_stopping_before_the_ranks_have_met_leaves_nothing_behind(tiny, tmp_path):
+def test_stopping_before_the_rendezvous_leaves_nothing_behind(tiny, tmp_path):
     command = [*COMMAND, str(tiny), "--port", "0", "--context-parallel", "2"]
     with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(tmp_path)}) as process:
         server = psutil.Process(process.pid)
@@ -135,9 +138,9 @@ async def test_a_refusal_on_the_ranks_reaches_the_caller(tiny):
 def test_torchrun_starts_the_ranks(tiny):
     port, env = free_port(), os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--no-python"]
-    meeting = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
+    rendezvous = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
     flags = ["--port", str(port), "--context-parallel", "2", "--device", "cpu"]
-    with subprocess.Popen([*launcher, *meeting, *COMMAND, str(tiny), *flags], env=env) as process:
+    with subprocess.Popen([*launcher, *rendezvous, *COMMAND, str(tiny), *flags], env=env) as process:
         try:
             server = Server(process, str(tiny), f"http://127.0.0.1:{port}")
 

@@ -17,8 +17,8 @@ from longreach_engine.parallel.steps import follower_loop
 from longreach_engine.startup.core import load_core
 from longreach_engine.startup.model import load_model
 from longreach_engine.system.process_groups import ParallelState, ProcessGroup
-from support.driving import BACKENDS, Driver
-from support.models import FAMILIES, LIMIT, WINDOW, assert_matches_transformers, token_ids, write_model
+from support.driving import BACKENDS, TEST_DEFAULTS, Driver
+from support.models import FAMILIES, WINDOW, assert_matches_transformers, token_ids, write_model
 
 
 class Ended(Exception):
@@ -26,7 +26,7 @@ class Ended(Exception):
 
 
 @dataclass(frozen=True)
-class Threads(ProcessGroup):
+class ThreadGroup(ProcessGroup):
     """`handle` has a queue for each pair of ranks."""
 
     def send_recv(self, sends, receives):
@@ -51,17 +51,18 @@ class Threads(ProcessGroup):
 
 
 @contextmanager
-def ranked(folder, context, tensor, **settings):
-    usual = {"device": "cpu", "dtype": "float32", "max_context": LIMIT}
-    config = EngineConfig(str(folder), context_parallel=context, tensor_parallel=tensor, **usual | settings)
+def threaded_ranks(folder, context, tensor, **settings):
+    config = EngineConfig(
+        str(folder), context_parallel=context, tensor_parallel=tensor, **TEST_DEFAULTS | settings
+    )
     count = config.ranks
     links = defaultdict(lambda: {(a, b): SimpleQueue() for a in range(count) for b in range(count)})
-    worlds = [
+    states = [
         ParallelState(
-            Threads(rank, count, links["steps"]),
-            Threads(rank, count, links["pages"]),
-            Threads(rank // tensor, context, links["context", rank % tensor]),
-            Threads(rank % tensor, tensor, links["tensor", rank // tensor]),
+            ThreadGroup(rank, count, links["steps"]),
+            ThreadGroup(rank, count, links["pages"]),
+            ThreadGroup(rank // tensor, context, links["context", rank % tensor]),
+            ThreadGroup(rank % tensor, tensor, links["tensor", rank // tensor]),
             count,
         )
         for rank in range(count)
@@ -79,9 +80,9 @@ def ranked(folder, context, tensor, **settings):
             work(*arguments)
 
     with ThreadPoolExecutor(count) as pool:
-        jobs = [pool.submit(quietly, follower, parallel) for parallel in worlds[1:]]
+        jobs = [pool.submit(quietly, follower, parallel) for parallel in states[1:]]
         try:
-            yield Driver(load_core(config, worlds[0]))
+            yield Driver(load_core(config, states[0]))
         finally:
             for queues in links.values():
                 for queue in queues.values():
@@ -90,14 +91,14 @@ def ranked(folder, context, tensor, **settings):
                 job.result()
 
 
-@pytest.mark.parametrize("backend", ["reference", "numba"])
+@pytest.mark.parametrize("backend", ["reference", pytest.param("numba", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_matches_on_two_by_two_ranks(tmp_path, family, backend):
     settings, tolerance = BACKENDS[backend]
     sizes = {"intermediate_size": 96, "vocab_size": 401, "original_max_position_embeddings": WINDOW}
     folder = write_model(tmp_path, family=family, moe_intermediate_size=32, **sizes)
     prompts = [[400, 200, 201, *token_ids(WINDOW - 5)], token_ids(61, seed=1)]
-    with ranked(folder, 2, 2, **settings) as driver:
+    with threaded_ranks(folder, 2, 2, **settings) as driver:
         assert driver.core.info.kernels == backend
         for prompt, outputs in zip(prompts, driver.run_together(prompts, 5), strict=True):
             assert_matches_transformers(folder, prompt, outputs, tolerance=tolerance)
@@ -109,10 +110,10 @@ def test_each_family_matches_on_two_by_two_ranks(tmp_path, family, backend):
     + [{"kv_dtype": "int8"}],
     ids=str,
 )
-def test_three_stripes_match_one_rank_under_each_rule(tiny, settings):
+def test_three_kv_shards_match_one_rank_under_each_rule(tiny, settings):
     prompt = token_ids(2 * WINDOW + 61)
     expected = Driver.load(tiny, **settings).run(prompt, 5, prompt_logprobs=0)
-    with ranked(tiny, 3, 1, max_step_tokens=200, **settings) as driver:
+    with threaded_ranks(tiny, 3, 1, max_step_tokens=200, **settings) as driver:
         outputs = driver.run(prompt, 5, prompt_logprobs=0)
 
     def logprobs(reply):
@@ -123,14 +124,14 @@ def test_three_stripes_match_one_rank_under_each_rule(tiny, settings):
     )
 
 
-def test_a_new_prompt_passes_kv_and_a_short_turn_on_it_passes_queries(tiny, monkeypatch):
-    rings, passing_kv = [], context_parallel.ContextParallelForward._pass_kv
+def test_a_cold_prefill_passes_kv_and_a_short_turn_on_it_passes_queries(tiny, monkeypatch):
+    rings, pass_kv = [], context_parallel.ContextParallelForward._pass_kv
     monkeypatch.setattr(
         context_parallel.ContextParallelForward,
         "_pass_kv",
-        lambda *given: rings.append(1) or passing_kv(*given),
+        lambda *given: rings.append(1) or pass_kv(*given),
     )
-    with ranked(tiny, 2, 1) as driver:
+    with threaded_ranks(tiny, 2, 1) as driver:
         rings.clear()
         driver.run(token_ids(200), 1)
         assert rings

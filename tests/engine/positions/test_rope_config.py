@@ -46,8 +46,8 @@ def test_tiers_double_at_the_windows_multiples():
 
 
 def test_angles_keep_their_precision_at_a_million_tokens():
-    rotary = read_rope_config({"rope_type": "default", "rope_theta": 1e4}, 64, 2**21)
-    cos, _ = RotaryEmbedding([rotary], Tiers(2**21), 64, 2**21).cos_sin(
+    rope = read_rope_config({"rope_type": "default", "rope_theta": 1e4}, 64, 2**21)
+    cos, _ = RotaryEmbedding([rope], Tiers(2**21), 64, 2**21).cos_sin(
         [1], np.array([1]), np.array([1_000_003])
     )
     assert cos[0, 0, 1] == pytest.approx(np.cos(1_000_003 * 1e4 ** (-1 / 32)), abs=1e-6)

@@ -11,13 +11,13 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, rotat
 from longreach_engine import EngineConfig, StartupError
 from longreach_engine.positions.rope_config import read_rope_config
 from longreach_engine.positions.rules import choose_tiers, scale_for_tier
-from support.driving import BACKENDS, Driver
+from support.driving import BACKENDS, EACH_BACKEND, Driver
 from support.models import WINDOW, fresh_pass, token_ids, write_model
 
 PLAIN = read_rope_config({"rope_type": "default", "rope_theta": 1e4}, 128, 4096)
 
 
-def rotary_at(length, **settings):
+def rope_at(length, **settings):
     tiers = choose_tiers(EngineConfig("m", **settings), PLAIN)
     return scale_for_tier(PLAIN, tiers, tiers.of(length))
 
@@ -44,21 +44,21 @@ def test_a_rules_frequencies_equal_transformers(settings, length, theirs):
     config = LlamaConfig(
         head_dim=128, max_position_embeddings=4096, rope_parameters=theirs | {"rope_theta": 1e4}
     )
-    embedding, ours = LlamaRotaryEmbedding(config), rotary_at(length, **settings)
+    embedding, ours = LlamaRotaryEmbedding(config), rope_at(length, **settings)
     embedding(torch.zeros(1), torch.tensor([[length - 1]]))
     np.testing.assert_allclose(ours.frequencies, embedding.inv_freq, rtol=1e-5)
     assert ours.attention_factor == pytest.approx(embedding.attention_scaling)
 
 
 def test_the_worked_values_hold():
-    assert rotary_at(1, rope="ntk", rope_factor=8).frequencies[1] ** -64 == pytest.approx(82_700, rel=1e-3)
-    ramped = rotary_at(1, rope="yarn", rope_factor=8)
+    assert rope_at(1, rope="ntk", rope_factor=8).frequencies[1] ** -64 == pytest.approx(82_700, rel=1e-3)
+    ramped = rope_at(1, rope="yarn", rope_factor=8)
     slowing = PLAIN.frequencies / ramped.frequencies
     assert np.flatnonzero((slowing > 1.0001) & (slowing < 7.999))[[0, -1]].tolist() == [21, 45]
     assert ramped.attention_factor == pytest.approx(1.208, abs=1e-3)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", EACH_BACKEND)
 @pytest.mark.parametrize(
     ("settings", "theirs"),
     [
@@ -85,7 +85,7 @@ def test_a_served_rule_matches_transformers(tmp_path, settings, theirs, backend)
         ({"rope": "grouped"}, 4),
     ],
 )
-def test_the_default_limit_is_what_the_rule_reaches(tiny, settings, windows):
+def test_the_default_limit_is_set_by_the_rule(tiny, settings, windows):
     assert Driver.load(tiny, max_context=None, **settings).core.info.limit == windows * WINDOW
 
 
@@ -116,15 +116,12 @@ def grouped_pass(folder, tokens, window):
 
     def attention(module, queries, keys, values, *_, scaling, **__):
         keys, values = (each.repeat_interleave(module.num_key_value_groups, 1) for each in (keys, values))
-        frequencies = 1e4 ** -(torch.arange(0, 32, 2, dtype=torch.float64).repeat(2) / 32)
-        scores = sum(
-            (
-                queries[..., at, None] * (distances * turn).cos()
-                + rotate_half(queries)[..., at, None] * (distances * turn).sin()
-            )
-            * keys[..., None, :, at]
-            for at, turn in enumerate(frequencies[:, None, None])
-        )
+        angles = torch.arange(window)[:, None] * 1e4 ** -(torch.arange(0, 32, 2, dtype=torch.float64) / 32)
+        scores, visible_distances = 0, distances.clamp_min(0)
+        for pair, pair_angles in enumerate(angles.T):
+            pair_keys = keys[..., pair::16].mT
+            for part, factors in ((queries, pair_angles.cos()), (rotate_half(queries), pair_angles.sin())):
+                scores += (part[..., pair::16] @ pair_keys).mul_(factors.take(visible_distances))
         scores = (scores * scaling * torch.where(positions < window, 1, 1.2)[:, None]).masked_fill(
             positions[:, None] < positions, -math.inf
         )
@@ -132,8 +129,8 @@ def grouped_pass(folder, tokens, window):
 
     AttentionInterface.register("direct", attention)
     network = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64, attn_implementation="direct")
-    unturned = torch.zeros(1, len(tokens), dtype=torch.long)
-    return network(torch.tensor([tokens]), position_ids=unturned).logits[0].log_softmax(-1)
+    zero_positions = torch.zeros(1, len(tokens), dtype=torch.long)
+    return network(torch.tensor([tokens]), position_ids=zero_positions).logits[0].log_softmax(-1)
 
 
 def assert_follows_the_grouped_rule(folder, prompt, outputs, tolerance, window=WINDOW):
@@ -142,7 +139,7 @@ def assert_follows_the_grouped_rule(folder, prompt, outputs, tolerance, window=W
         assert max(abs(logprob - row[token]) for token, logprob in output.logprobs.top) < tolerance
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", EACH_BACKEND)
 def test_grouped_follows_its_rule_across_the_window_and_reuses_a_prefix_at_any_length(tiny, backend):
     settings, tolerance = BACKENDS[backend]
     driver, text = Driver.load(tiny, rope="grouped", max_step_tokens=150, **settings), token_ids(1000)
@@ -165,6 +162,7 @@ def test_grouped_follows_its_rule_with_blocks_of_several_pages(tmp_path):
     assert_follows_the_grouped_rule(folder, prompt, outputs, 1e-3, 2048)
 
 
+@pytest.mark.slow
 def test_grouped_replies_on_numba_are_the_same_to_the_bit_however_they_are_run(tiny):
     def reply(first=None, **settings):
         driver = Driver.load(tiny, rope="grouped", dtype="bfloat16", max_context=4096, **settings)

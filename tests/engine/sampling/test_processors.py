@@ -1,4 +1,4 @@
-"""Penalties, biases, least lengths and prompt scores, on the CPU and on the Triton kernels."""
+"""Penalties, biases, min_tokens and prompt logprobs, on the CPU and on the Triton kernels."""
 
 from collections import Counter
 
@@ -12,7 +12,12 @@ from support.models import END_OF_TURN, WINDOW, fresh_pass, token_ids
 PAGE_BYTES = 64 * 2 * 2 * 2 * 32 * 4
 BACKENDS = pytest.mark.parametrize(
     "settings",
-    [{}, {"kernels": "triton", "device": TRITON_DEVICE, "max_running": 2}],
+    [
+        {},
+        pytest.param(
+            {"kernels": "triton", "device": TRITON_DEVICE, "max_running": 2}, marks=pytest.mark.slow
+        ),
+    ],
     ids=["reference", "triton"],
 )
 
@@ -39,11 +44,13 @@ def test_each_token_is_the_likeliest_after_penalties_and_logprobs_stay_raw(tiny,
         logits = AutoModelForCausalLM.from_pretrained(tiny)(torch.tensor([tokens])).logits[0]
     for length, output in enumerate(outputs, len(prompt)):
         raw = logits[length - 1]
-        shaped = RepetitionPenaltyLogitsProcessor(1.3)(torch.tensor([tokens[:length]]), raw[None].clone())[0]
+        processed = RepetitionPenaltyLogitsProcessor(1.3)(torch.tensor([tokens[:length]]), raw[None].clone())[
+            0
+        ]
         for token, count in Counter(tokens[len(prompt) : length]).items():
-            shaped[token] -= 0.4 + 0.7 * count
-        shaped[list(bias)] += torch.tensor(list(bias.values()))
-        assert output.token == shaped.argmax()
+            processed[token] -= 0.4 + 0.7 * count
+        processed[list(bias)] += torch.tensor(list(bias.values()))
+        assert output.token == processed.argmax()
         assert output.logprobs.chosen == pytest.approx(raw.log_softmax(0)[output.token].item(), abs=1e-3)
 
 

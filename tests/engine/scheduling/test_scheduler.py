@@ -87,15 +87,15 @@ def steps_until_answered(driver, request):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_random_traffic_gets_right_answers_and_returns_every_page(seed, monkeypatch):
-    def guesses(self, tokens, min_acceptance, most):
-        tokens, count = list(tokens), min(most, rng.randrange(4))
+    def drafts(self, tokens, min_acceptance, max_tokens):
+        tokens, count = list(tokens), min(max_tokens, rng.randrange(4))
         for _ in range(count):
             tokens.append(next_token(tokens, tiers.of(len(tokens))) if rng.random() < 0.7 else 5)
         return tokens[len(tokens) - count :]
 
     rng = random.Random(seed)
     if seed % 4 > 1:
-        monkeypatch.setattr(NgramProposer, "propose", guesses)
+        monkeypatch.setattr(NgramProposer, "propose", drafts)
     pages, tiers = rng.choice([8, 12, 40]), Tiers(128)
     settings = {"max_step_tokens": rng.choice([5, 50, 500]), "max_running": rng.choice([2, 64])}
     levels = [HostLevel(rng.choice([3, 100]), 1)] * (seed % 2)
@@ -106,8 +106,8 @@ def test_random_traffic_gets_right_answers_and_returns_every_page(seed, monkeypa
             prompt = rng.choice(documents)[: rng.randrange(400)] + token_ids(
                 rng.randrange(1, 40), rng.random()
             )
-            most = rng.randrange(1, 150)
-            asked[driver.add(prompt, most, keep_seconds=rng.choice([0, 0, 60]))] = prompt, most
+            max_tokens = rng.randrange(1, 150)
+            asked[driver.add(prompt, max_tokens, keep_seconds=rng.choice([0, 0, 60]))] = prompt, max_tokens
         if asked and rng.random() < 0.03:
             aborted.add(victim := rng.choice(list(asked)))
             driver.core.scheduler.remove(victim)
@@ -115,12 +115,12 @@ def test_random_traffic_gets_right_answers_and_returns_every_page(seed, monkeypa
     driver.finish()
     driver.step()
     assert driver.reports[-1].load.pages_in_use == 0
-    for request, (prompt, most) in asked.items():
+    for request, (prompt, max_tokens) in asked.items():
         tokens = list(prompt)
         for output in driver.outputs[request]:
             assert output.token == next_token(tokens, tiers.of(len(tokens)))
             tokens.append(output.token)
-        assert request in aborted or len(tokens) == min(len(prompt) + most, pages * PAGE_SIZE)
+        assert request in aborted or len(tokens) == min(len(prompt) + max_tokens, pages * PAGE_SIZE)
 
 
 def test_a_step_keeps_to_its_time_by_shrinking_deeper_chunks():
@@ -168,17 +168,17 @@ def test_requests_that_arrive_together_compute_their_prefix_once():
     assert sorted(outputs[0].cached_tokens for outputs in replies) == [0] + 7 * [len(document)]
 
 
-def test_a_follower_goes_on_when_its_leader_is_aborted():
+def test_a_request_that_waits_for_a_shared_prefix_goes_on_when_the_other_is_aborted():
     driver, model = fake_engine(max_step_tokens=100)
     document = token_ids(1000)
-    leader, follower = driver.add(document), driver.add([*document, 5], 1)
+    first, second = driver.add(document), driver.add([*document, 5], 1)
     for _ in range(3):
         driver.step()
     finished = model.computed
-    driver.core.scheduler.remove(leader)
+    driver.core.scheduler.remove(first)
     driver.finish()
-    assert not driver.outputs[leader]
-    assert driver.outputs[follower][0].cached_tokens == finished > 0
+    assert not driver.outputs[first]
+    assert driver.outputs[second][0].cached_tokens == finished > 0
 
 
 def test_a_small_request_passes_one_that_waits_for_memory_but_cannot_starve_it():
@@ -211,19 +211,21 @@ def test_bad_logits_fail_one_request_alone():
 def test_the_oldest_reply_does_not_wait_behind_younger_ones_at_a_tiers_edge():
     driver, _ = fake_engine(pages=16, window=256)
     oldest = driver.add(token_ids(250), 20)
-    for seed, (length, most) in enumerate([(260, 240), (260, 240), (70, 180)], 1):
-        driver.add(token_ids(length, seed), most)
+    for seed, (length, max_tokens) in enumerate([(260, 240), (260, 240), (70, 180)], 1):
+        driver.add(token_ids(length, seed), max_tokens)
     for _ in range(30):
         driver.step()
     assert len(driver.outputs[oldest]) == 20
 
 
-def test_guessing_backs_off_under_load_and_beside_a_prompt(monkeypatch):
+def test_speculation_backs_off_under_load_and_beside_a_prefill(monkeypatch):
     monkeypatch.setattr(
-        NgramProposer, "propose", lambda self, tokens, min_acceptance, most: [5] * (min_acceptance < 0.5)
+        NgramProposer,
+        "propose",
+        lambda self, tokens, min_acceptance, max_tokens: [5] * (min_acceptance < 0.5),
     )
 
-    def guesses(decodes, prompt):
+    def drafts(decodes, prompt):
         driver, _ = fake_engine()
         for seed in range(decodes):
             driver.add(token_ids(2, seed), 99)
@@ -234,4 +236,4 @@ def test_guessing_backs_off_under_load_and_beside_a_prompt(monkeypatch):
         driver.step()
         return driver.reports[-1].draft_tokens
 
-    assert (guesses(2, 0), guesses(32, 0), guesses(2, 50)) == (2, 0, 0)
+    assert (drafts(2, 0), drafts(32, 0), drafts(2, 50)) == (2, 0, 0)

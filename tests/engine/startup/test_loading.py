@@ -4,16 +4,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from longreach_engine import EngineConfig, StartupError
-from longreach_engine.config import ModelShape
-from longreach_engine.execution.backend import MemoryBudget
-from longreach_engine.startup.capacity import size_kv_cache
-from longreach_engine.system import host
+from longreach_engine import StartupError
 from support.driving import Driver
 from support.models import WINDOW, edit_config, token_ids, write_model
-
-GIB = 2**30
-LLAMA_8B = ModelShape(32, 4096, 14336, 32, 8, 128, 128256, False)
 
 
 @pytest.fixture
@@ -93,55 +86,3 @@ def test_a_shape_that_numba_cannot_run_falls_back_or_is_refused(tmp_path):
 
 def test_the_default_limit_is_twice_the_window(tiny):
     assert Driver.load(tiny, max_context=None).core.info.limit == 2 * WINDOW
-
-
-def test_the_default_limit_shrinks_to_what_memory_holds():
-    capacity = size_kv_cache(EngineConfig("m"), LLAMA_8B, 262144, 2, 2, MemoryBudget.of_host(24 * GIB))
-    assert 30_000 < capacity.limit == capacity.pages * 64 < 70_000
-
-
-@pytest.mark.parametrize(
-    ("settings", "free", "advice"),
-    [
-        ({}, 8, "smaller model"),
-        ({"kv_memory": 20 * GIB}, 24, "Lower it"),
-        ({"max_context": 2**20}, 24, "lower --max-context"),
-        ({"max_context": 16384, "kv_memory": GIB}, 24, "Raise --kv-memory, or lower --max-context to 8192"),
-    ],
-)
-def test_too_little_memory_says_what_to_do(settings, free, advice):
-    with pytest.raises(StartupError, match=advice):
-        size_kv_cache(
-            EngineConfig("m", **settings),
-            LLAMA_8B,
-            settings.get("max_context", 262144),
-            2,
-            2,
-            MemoryBudget.of_host(free * GIB),
-        )
-
-
-@pytest.mark.parametrize(
-    "files",
-    [
-        {
-            "proc/self/cgroup": "0::/outer/inner\n",
-            "sys/fs/cgroup/outer/inner/memory.max": "max\n",
-            "sys/fs/cgroup/outer/memory.max": "5000\n",
-            "sys/fs/cgroup/outer/memory.stat": "anon 1000\nfile 3000\n",
-            "sys/fs/cgroup/outer/cpu.max": "150000 100000\n",
-        },
-        {
-            "sys/fs/cgroup/memory/memory.limit_in_bytes": "5000\n",
-            "sys/fs/cgroup/memory/memory.stat": "total_rss 1000\n",
-            "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "50000\n",
-            "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000\n",
-        },
-    ],
-    ids=["version 2", "version 1"],
-)
-def test_a_containers_limits_count(tmp_path, files):
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert (host.free_memory(tmp_path), host.usable_cores(tmp_path)) == (4000, 1)

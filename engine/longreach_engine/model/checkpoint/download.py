@@ -9,23 +9,30 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from longreach_engine.errors import StartupError
 from longreach_engine.system.jsonfile import read_json
 
-_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
-_SMALL_FILES = ["config.json", "generation_config.json", _INDEX, "tokenizer*.json", "special_tokens_map.json"]
+_INDEX_FILE, _SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+_CONFIG_FILES = [
+    "config.json",
+    "generation_config.json",
+    _INDEX_FILE,
+    "tokenizer*.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+]
 
 
 def download_config_files(model: str) -> Path:
-    """The model's folder, with everything but its weights, so that a refusal costs no long download."""
+    """The model's folder, without its weights, so that an unsupported model costs no long download."""
     folder = Path(model).expanduser()
     if folder.is_dir():
         return folder
     with disable_progress_bars():
-        return _download(model, [*_SMALL_FILES, "chat_template.jinja"], revision=None)
+        return _download(model, _CONFIG_FILES, revision=None)
 
 
 def download_weights(model: str, folder: Path) -> list[Path]:
-    names = [_SINGLE]
-    if (folder / _INDEX).exists():
-        names = sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))
+    names = [_SINGLE_FILE]
+    if (folder / _INDEX_FILE).exists():
+        names = sorted(set(read_json(folder / _INDEX_FILE).get("weight_map", {}).values()))
     paths = [folder / name for name in names]
     if not all(path.exists() for path in paths) and not Path(model).expanduser().is_dir():
         _download(model, names, revision=folder.name)  # a snapshot's folder is named after its commit
