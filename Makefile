@@ -1,18 +1,24 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q -rs -n 2 --dist loadfile
 
-.PHONY: serve test
+.PHONY: serve lint quick test
 
 serve: .venv/serve.installed
 	$(BIN)/longreach serve "$(MODEL)" $(FLAGS)
 
-test: .venv/test.installed
+lint: .venv/test.installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -q -rs -n 2 --dist loadfile
+
+quick: lint
+	$(PYTEST) -m "not slow"
+
+test: lint
+	$(PYTEST)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
