@@ -3,6 +3,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 BLOCKED = """
 import runpy, sys
 sys.modules.update(fastapi=None, pydantic=None)

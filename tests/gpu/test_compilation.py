@@ -17,6 +17,8 @@ from types import SimpleNamespace
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 QUANTIZED = {("qwen3_moe", "bfloat16"): "int8", ("llama", "float16"): "fp8"}
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # for 80, the least that any Ampere card offers
 

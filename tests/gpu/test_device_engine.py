@@ -9,6 +9,8 @@ from longreach_engine import StartupError
 from support.driving import TRITON_DEVICE, Driver
 from support.models import assert_matches_transformers, token_ids, write_model
 
+pytestmark = pytest.mark.slow
+
 WINDOW, PAGE_BYTES = 64, 64 * 2 * 2 * 32 * 4
 
 

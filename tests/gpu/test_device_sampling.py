@@ -3,11 +3,13 @@ import pytest
 import torch
 
 from longreach_engine import Sampling
-from longreach_engine.execution import sampling as host
 from longreach_engine.kernels.gpu import sampling as device
 from longreach_engine.plan import SamplingMetadata
+from longreach_engine.sampling import sampler as host
 from support.driving import TRITON_DEVICE
 from support.models import assert_drawn_as_transformers_filters
+
+pytestmark = pytest.mark.slow
 
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 50).astype(np.float32)
 

@@ -14,6 +14,8 @@ from longreach_engine.kernels.gpu.tasks import choose_tilings, most_partials, pl
 from support.driving import TRITON_DEVICE
 from support.kernels import MIXED_STEPS, QUESTIONS, UNPAIRED_STEPS, Subject, climbing
 
+pytestmark = pytest.mark.slow
+
 DEVICE = torch.device(TRITON_DEVICE)
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 3e-3}
 if DEVICE.type == "cuda":
