@@ -1,4 +1,4 @@
-"""The async handle on an engine that runs in its own process."""
+"""The async client of an engine that runs in its own process."""
 
 import asyncio
 import contextlib
@@ -30,7 +30,9 @@ from longreach_engine.messages import (
 )
 from longreach_engine.system import ipc, processes
 
-_FAREWELL_SECONDS = 2  # for a stopping engine to tell its other ranks
+_RANK_SHUTDOWN_SECONDS = 2  # for a stopping engine to tell its other ranks
+
+_Update = Output | Progress | Admission
 
 
 class Engine:
@@ -43,20 +45,22 @@ class Engine:
     info: EngineInfo
 
     def __init__(self, config: EngineConfig) -> None:
-        self.load = SchedulerStats()
+        self.stats = SchedulerStats()  # as of the last step
         self.observers: list[Callable[[StepReport], None]] = []  # each is called after every step
         self.stopped = asyncio.Event()
         self._ids = count()
-        self._grace = FLUSH_SECONDS * bool(config.cache_dir) + _FAREWELL_SECONDS * (config.ranks > 1)
-        self._replies: dict[int, asyncio.Queue[Output | Progress | Admission | None]] = {}
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(
-                processes.leader_command(theirs.fileno()),
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-            )
+        self._shutdown_seconds = FLUSH_SECONDS if config.cache_dir else 0
+        if config.ranks > 1:
+            self._shutdown_seconds += _RANK_SHUTDOWN_SECONDS
+        self._queues: dict[int, asyncio.Queue[_Update | None]] = {}  # by request id; None ends a stream
+        self._socket, worker_socket = socket.socketpair()
+        with worker_socket:
+            self._process = self._start_worker(worker_socket)
         self._socket.sendall(ipc.encode(config))
+
+    def _start_worker(self, connection: socket.socket) -> "subprocess.Popen[bytes]":
+        command = processes.leader_command(connection.fileno())
+        return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[connection.fileno()])
 
     async def __aenter__(self) -> Self:
         reader, self._writer = await asyncio.open_connection(sock=self._socket)
@@ -72,8 +76,8 @@ class Engine:
     async def __aexit__(self, *_: object) -> None:
         self._writer.close()
         try:
-            with contextlib.suppress(subprocess.TimeoutExpired):  # it saves its last pages, and ends
-                await asyncio.to_thread(self._process.wait, self._grace)
+            with contextlib.suppress(subprocess.TimeoutExpired):  # it flushes the disk cache first
+                await asyncio.to_thread(self._process.wait, self._shutdown_seconds)
         finally:
             self._process.kill()
         await self._listener
@@ -96,18 +100,18 @@ class Engine:
             raise RequestError("The prompt is empty; it needs at least one token.", "prompt")
         if len(prompt) >= self.info.limit:
             raise ContextOverflowError(len(prompt), self.info.limit)
-        named = {
+        token_fields = {
             "prompt": prompt,
             "stop_token_ids": sampling.stop_token_ids,
             "logit_bias": sampling.logit_bias,
         }
-        for field, tokens in named.items():
+        for field, tokens in token_fields.items():
             self.check_tokens(tokens, field)
         if (
             sampling.min_tokens
             and len(self.info.eos_tokens.union(sampling.stop_token_ids)) >= self.info.vocabulary
         ):
-            raise RequestError("min_tokens cannot be kept when every token stops the reply.", "min_tokens")
+            raise RequestError("min_tokens cannot be used when every token stops the reply.", "min_tokens")
         if not all(isinstance(part, str) for part in namespace):
             raise RequestError("A namespace must consist of strings.", "namespace")
         request = Request(next(self._ids), array("i", list(prompt)), sampling, tuple(namespace))
@@ -120,20 +124,20 @@ class Engine:
                 raise RequestError(f"{field} has the token id {token}, but {known}.", field)
 
     async def _stream(
-        self, request: Request, listeners: dict[type, Callable[[Any], None] | None]
+        self, request: Request, callbacks: dict[type, Callable[[Any], None] | None]
     ) -> AsyncGenerator[Output, None]:
         if self.stopped.is_set():
             raise EngineError("The engine has stopped.")
-        replies = self._replies[request.id] = asyncio.Queue()
+        queue = self._queues[request.id] = asyncio.Queue()
         try:
             self._writer.write(ipc.encode(request))
             while True:
-                output = await replies.get()
+                output = await queue.get()
                 if output is None:
                     raise EngineError("The engine stopped before the reply ended.")
                 if not isinstance(output, Output):
-                    if listener := listeners[type(output)]:
-                        listener(output)
+                    if callback := callbacks[type(output)]:
+                        callback(output)
                     continue
                 if output.finish_reason == "error":
                     if request.sampling.grammar:
@@ -145,19 +149,19 @@ class Engine:
                 if output.finish_reason:
                     return
         finally:
-            if self._replies.pop(request.id, None) and not self._writer.is_closing():
+            if self._queues.pop(request.id, None) and not self._writer.is_closing():
                 self._writer.write(ipc.encode(Abort(request.id)))
 
     async def _listen(self, reader: asyncio.StreamReader, ready: "asyncio.Future[EngineInfo]") -> None:
         decoder = ipc.MessageDecoder()
         try:
             with contextlib.suppress(ConnectionError):
-                while data := await reader.read(1 << 18):
+                while data := await reader.read(ipc.READ_BYTES):
                     for message in decoder.feed(data):
                         if isinstance(message, StepReport):
-                            self._deliver(message)
+                            self._handle_report(message)
                         elif isinstance(message, Output):
-                            self._pass_on(message)
+                            self._dispatch(message)
                         elif isinstance(message, EngineInfo) and not ready.done():
                             ready.set_result(message)
                         elif isinstance(message, StartupError) and not ready.done():
@@ -165,21 +169,21 @@ class Engine:
         finally:
             self.stopped.set()
             self._writer.close()
-            for replies in self._replies.values():
-                replies.put_nowait(None)
+            for queue in self._queues.values():
+                queue.put_nowait(None)
             if not ready.done():
                 ready.set_exception(StartupError("The engine's process died while loading. Is memory short?"))
 
-    def _deliver(self, report: StepReport) -> None:
-        self.load = report.load
+    def _handle_report(self, report: StepReport) -> None:
+        self.stats = report.stats
         for observer in self.observers:
             observer(report)
-        for kind in (report.admissions, report.progress, report.outputs):
-            for news in kind:
-                self._pass_on(news)
+        for updates in (report.admissions, report.progress, report.outputs):
+            for update in updates:
+                self._dispatch(update)
 
-    def _pass_on(self, news: Output | Progress | Admission) -> None:
-        if replies := self._replies.get(news.request_id):
-            replies.put_nowait(news)
-            if isinstance(news, Output) and news.finish_reason:
-                del self._replies[news.request_id]
+    def _dispatch(self, update: _Update) -> None:
+        if queue := self._queues.get(update.request_id):
+            queue.put_nowait(update)
+            if isinstance(update, Output) and update.finish_reason:
+                del self._queues[update.request_id]

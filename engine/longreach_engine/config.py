@@ -11,7 +11,7 @@ PAGE_SIZE = 64  # tokens, on one rank
 DEFAULT_CACHE_SIZE = 16 << 30
 MAX_RANKS = 64
 FLUSH_SECONDS = 10  # how long a stopping engine may go on saving pages
-FULL_ATTENTION = 2**31 - 1  # the reach of a layer that does not slide
+FULL_ATTENTION = 2**31 - 1  # the sliding window of a layer that has none
 
 Device = Literal["auto", "cpu", "cuda"]
 DType = Literal["auto", "bfloat16", "float16", "float32"]

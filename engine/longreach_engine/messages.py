@@ -1,11 +1,11 @@
-"""What crosses between the engine's process and its client."""
+"""The messages between the engine's process and its client."""
 
 import math
 from array import array
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from numbers import Integral
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from longreach_engine.config import PAGE_SIZE
 from longreach_engine.errors import RequestError
@@ -14,59 +14,64 @@ from longreach_engine.positions.tiers import Tiers
 MAX_LOGPROBS = 20
 MAX_KEEP_SECONDS = 24 * 3600
 
-_RANGES: dict[str, tuple[type, float, float]] = {
-    "max_tokens": (int, 1, math.inf),
-    "min_tokens": (int, 0, math.inf),
-    "temperature": (float, 0, 100),
-    "top_p": (float, 0, 1),
-    "top_k": (int, -1, math.inf),
-    "min_p": (float, 0, 1),
-    "presence_penalty": (float, -2, 2),
-    "frequency_penalty": (float, -2, 2),
-    "repetition_penalty": (float, 0.01, 100),
-    "seed": (int, -math.inf, math.inf),
-    "logprobs": (int, 0, MAX_LOGPROBS),
-    "prompt_logprobs": (int, 0, MAX_LOGPROBS),
-    "keep_seconds": (float, 0, MAX_KEEP_SECONDS),
-    "priority": (int, -math.inf, math.inf),
-}
-
 FinishReason = Literal["stop", "length", "error"]
 MissCause = Literal["new", "evicted", "tier", "scoring"]
 
 
 @dataclass(frozen=True)
-class Sampling:
-    """How to choose tokens and when to stop. Filters apply in the order min_p, top_k, top_p."""
+class Bounds:
+    """The values that a numeric sampling parameter takes."""
 
-    max_tokens: int | None = None  # a ceiling; the reply also ends at the limit
-    temperature: float = 1.0  # 0 takes the likeliest token
-    top_p: float = 1.0
-    top_k: int = 0  # 0 or -1 keeps all
-    min_p: float = 0.0
-    seed: int | None = None
+    kind: type[int] | type[float]
+    low: float = -math.inf
+    high: float = math.inf
+
+    def check(self, name: str, value: object) -> None:
+        is_number = isinstance(value, int) or (self.kind is float and isinstance(value, float))
+        if is_number and self.low <= value <= self.high:  # type: ignore[operator]
+            return
+        wanted = "a whole number" if self.kind is int else "a number"
+        if self.high < math.inf:
+            wanted += f" from {self.low} to {self.high}"
+        elif self.low > -math.inf:
+            wanted += f" of at least {self.low}"
+        raise RequestError(f"{name} must be {wanted}, not {value!r}.", name)
+
+
+def _number(default: float | None, bounds: Bounds, http: bool = True) -> Any:
+    """With `http`, the HTTP API has a field of the same name and meaning, which it derives from this one."""
+    return field(default=default, metadata={"bounds": bounds, "http": http})
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Sampling parameters. The filters apply in the order min_p, top_k, top_p."""
+
+    max_tokens: int | None = _number(None, Bounds(int, 1))  # the reply also ends at the limit
+    temperature: float = _number(1.0, Bounds(float, 0, 100))  # 0 is greedy
+    top_p: float = _number(1.0, Bounds(float, 0, 1))
+    top_k: int = _number(0, Bounds(int, -1))  # 0 or -1 keeps all
+    min_p: float = _number(0.0, Bounds(float, 0, 1))
+    seed: int | None = _number(None, Bounds(int))
     stop_token_ids: frozenset[int] = frozenset()
     ignore_eos: bool = False
-    min_tokens: int = 0  # until then, no token that would stop the reply is drawn
-    presence_penalty: float = 0.0  # these two count the reply's tokens
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0  # and this one the prompt's too
+    min_tokens: int = _number(0, Bounds(int, 0))  # until then, stop tokens are banned
+    presence_penalty: float = _number(0.0, Bounds(float, -2, 2))  # on the reply's tokens
+    frequency_penalty: float = _number(0.0, Bounds(float, -2, 2))  # on the reply's tokens
+    repetition_penalty: float = _number(1.0, Bounds(float, 0.01, 100))  # on the prompt's tokens too
     logit_bias: dict[int, float] = field(default_factory=dict)
     grammar: str | None = None  # in a form that llguidance reads; the reply ends when it is complete
-    logprobs: int | None = None  # report each token's logprob, and this many likeliest tokens
-    prompt_logprobs: int | None = None  # the same for the prompt, which is then computed afresh
-    priority: int = 0  # the lower is admitted first, and preempted last
-    keep_seconds: float = 0  # hold the prompt's pages in the cache for this long
+    # Report each token's logprob, and this many of the likeliest tokens. Prompt logprobs bypass the cache.
+    logprobs: int | None = _number(None, Bounds(int, 0, MAX_LOGPROBS), http=False)
+    prompt_logprobs: int | None = _number(None, Bounds(int, 0, MAX_LOGPROBS), http=False)
+    priority: int = _number(0, Bounds(int))  # the lower is admitted first, and preempted last
+    keep_seconds: float = _number(0, Bounds(float, 0, MAX_KEEP_SECONDS), http=False)  # pin the prompt's pages
 
     def __post_init__(self) -> None:
-        for name, (kind, low, high) in _RANGES.items():
-            value = getattr(self, name)
-            if value is None and getattr(Sampling, name) is None:
-                continue
-            if not (isinstance(value, int if kind is int else int | float) and low <= value <= high):
-                span = f" of at least {low}" if high == math.inf else f" from {low} to {high}"
-                wanted = f"a {'whole ' * (kind is int)}number{span * (low > -math.inf)}"
-                raise RequestError(f"{name} must be {wanted}, not {value!r}.", name)
+        for parameter in fields(self):
+            value = getattr(self, parameter.name)
+            if "bounds" in parameter.metadata and value is not parameter.default:
+                parameter.metadata["bounds"].check(parameter.name, value)
         for name in ("stop_token_ids", "logit_bias"):
             if not all(isinstance(token, Integral) for token in getattr(self, name)):
                 raise RequestError(f"The token ids in {name} must be whole numbers.", name)
@@ -78,7 +83,7 @@ class Sampling:
             raise RequestError(f"min_tokens, {self.min_tokens}, is more than max_tokens.", "min_tokens")
         if self.min_tokens and self.grammar:
             raise RequestError(
-                "min_tokens cannot be kept under a grammar, which decides the end.", "min_tokens"
+                "min_tokens cannot be used with a grammar, which decides where the reply ends.", "min_tokens"
             )
 
     def stop_tokens(self, eos_tokens: frozenset[int]) -> frozenset[int]:
@@ -86,7 +91,7 @@ class Sampling:
 
     @property
     def greedy(self) -> bool:
-        """Whether only the likeliest token can be drawn. Dividing by a tinier temperature overflows."""
+        """Whether only the likeliest token can be sampled. A tinier temperature would overflow."""
         return self.temperature < 1e-5 or self.top_k == 1 or self.top_p == 0
 
 
@@ -120,14 +125,14 @@ class Output:
     logprobs: Logprobs | None
     finish_reason: FinishReason | None
     cached_tokens: int  # how much of the prompt came from the cache
-    rope_scale: float  # under which this token was computed
+    rope_scale: float  # the RoPE scaling factor under which this token was computed
     prompt_logprobs: tuple[Logprobs, ...] = ()  # on the first output: for each prompt token but the first
-    kept_tokens: int = 0  # how much of the prompt is held for `keep_seconds`
+    kept_tokens: int = 0  # how much of the prompt is pinned for `keep_seconds`
 
 
 @dataclass(frozen=True)
 class Progress:
-    """How far a prompt has been read."""
+    """How far a prompt's prefill has come."""
 
     request_id: int
     computed: int  # tokens, the cached ones included
@@ -136,12 +141,12 @@ class Progress:
 
 @dataclass(frozen=True)
 class Admission:
-    """A request has got its pages for the first time."""
+    """A request's first move from the waiting queue to the running one, with its prefix cache hits."""
 
     request_id: int
     prompt_tokens: int
     hits: dict[str, int]  # tokens, by the level of the cache that had them
-    misses: dict[MissCause, int]  # the other tokens
+    misses: dict[MissCause, int]  # the other tokens, by why they missed
     saved_seconds: float  # an estimate of what computing the hits would have taken
     queue_seconds: float
 
@@ -155,36 +160,36 @@ class SchedulerStats:
     running: int = 0
     waiting: int = 0
     pages_in_use: int = 0  # held by sequences
-    pages_cached: int = 0  # held by none, but kept for a later hit
+    pages_cached: int = 0  # held by no sequence, and evictable
     pages_pinned: int = 0  # of either kind, under a request's `keep_seconds`
     level_bytes: dict[str, int] = field(default_factory=dict)  # in use in each lower level
 
 
 @dataclass(frozen=True)
 class StepReport:
-    """What happened since the last report."""
+    """One step's outputs and statistics."""
 
     outputs: list[Output] = field(default_factory=list)
     progress: list[Progress] = field(default_factory=list)
     admissions: list[Admission] = field(default_factory=list)
     preemptions: int = 0
-    tier_changes: int = 0  # replies that grew into the next tier, and so start over
-    draft_tokens: int = 0  # tokens that were run before they were drawn
+    tier_changes: int = 0  # replies that grew into the next tier, whose KV is recomputed
+    draft_tokens: int = 0  # proposed by n-gram speculation
     accepted_draft_tokens: int = 0
-    evictions: list[float] = field(default_factory=list)  # seconds since each page's last use
-    load: SchedulerStats = field(default_factory=SchedulerStats)
+    evictions: list[float] = field(default_factory=list)  # for each evicted page, seconds since its last use
+    stats: SchedulerStats = field(default_factory=SchedulerStats)
 
 
 @dataclass(frozen=True)
 class EngineInfo:
-    """What the engine settled on at start-up."""
+    """What the engine chose at start-up."""
 
     folder: Path  # the checkpoint's files
-    vocabulary: int
+    vocabulary: int  # the number of logits
     eos_tokens: frozenset[int]
     tiers: Tiers
-    limit: int
-    pages: int
+    limit: int  # on prompt plus reply: vLLM's max_model_len
+    pages: int  # in the KV cache
     device: str
     dtype: str
     kernels: str

@@ -21,7 +21,7 @@ def read_corpus(path: Path, tokenizer: Tokenizer) -> "array[int]":
         if tokens and tokenizer.eos is not None:
             tokens.append(tokenizer.eos)
         for piece in _PIECE.finditer(document):
-            tokens.extend(tokenizer.encode(tokenizer.as_text(piece[0], markers=False), piece.start() == 0))
+            tokens.extend(tokenizer.encode(tokenizer.escape(piece[0], markers=False), piece.start() == 0))
     return tokens
 
 

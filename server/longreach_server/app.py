@@ -10,7 +10,7 @@ from fastapi import FastAPI
 
 from longreach_engine import Engine, EngineError
 from longreach_server.api import errors, status
-from longreach_server.api.guard import Guard
+from longreach_server.api.middleware import RequestMiddleware
 from longreach_server.api.openai import chat, completions, models, responses, tokens
 from longreach_server.service import Service, Settings
 
@@ -24,40 +24,52 @@ def create_app(service: Service) -> FastAPI:
         app.include_router(endpoint.router)
     for kind in errors.HANDLED:
         app.add_exception_handler(kind, errors.handle)
-    app.add_middleware(Guard, service=service)
+    app.add_middleware(RequestMiddleware, service=service)
     return app
+
+
+def create_server(service: Service) -> uvicorn.Server:
+    config = uvicorn.Config(
+        create_app(service),
+        log_level="warning",
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        timeout_keep_alive=_IDLE_SECONDS,
+        timeout_graceful_shutdown=_DRAIN_SECONDS,
+    )
+    return uvicorn.Server(config)
 
 
 async def run(settings: Settings, engine: Engine, listener: socket.socket) -> None:
     """Serve until a signal comes or the engine stops."""
     async with engine:
-        config = uvicorn.Config(
-            create_app(Service(settings, engine)),
-            log_level="warning",
-            access_log=False,
-            lifespan="off",
-            ws="none",
-            timeout_keep_alive=_IDLE_SECONDS,
-            timeout_graceful_shutdown=_DRAIN_SECONDS,
-        )
-        server = uvicorn.Server(config)
-        watch = asyncio.create_task(engine.stopped.wait())
-        watch.add_done_callback(lambda _: setattr(server, "should_exit", True))
-        gc.freeze()
-        gc.set_threshold(700, 10, 1000)  # a full collection stalls every stream, and requests leave no cycles
-        sys.setswitchinterval(0.0005)  # the loop waits this long for the GIL each time a text thread has it
+        server = create_server(Service(settings, engine))
+        engine_stopped = asyncio.create_task(engine.stopped.wait())
+        engine_stopped.add_done_callback(lambda _: setattr(server, "should_exit", True))
+        _tune_interpreter()
         print(_ready_line(settings.model, engine, listener), file=sys.stderr)
         await server.serve([listener])
         if engine.stopped.is_set():
             raise EngineError("The engine's process died.")
 
 
+def _tune_interpreter() -> None:
+    # A full garbage collection stalls every stream. Requests leave no cycles, so it can be rare.
+    gc.freeze()
+    gc.set_threshold(700, 10, 1000)
+    # The event loop waits this long for the GIL whenever a tokenizing thread holds it.
+    sys.setswitchinterval(0.0005)
+
+
 def _ready_line(model: str, engine: Engine, listener: socket.socket) -> str:
     info, (host, port) = engine.info, listener.getsockname()[:2]
-    factor = f" with factor {info.tiers.factor:g}" * (info.tiers.rule not in ("grouped", "none"))
+    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    factor = "" if info.tiers.rule in ("grouped", "none") else f" with factor {info.tiers.factor:g}"
+    ranks = f", {info.ranks} ranks" if info.ranks > 1 else ""
     return (
-        f"Serving {model} at http://{f'[{host}]' if ':' in host else host}:{port}/v1 "
+        f"Serving {model} at http://{address}/v1 "
         f"(window {info.window}, limit {info.limit}, rule {info.tiers.rule}{factor}, "
         f"KV for {info.kv_tokens} tokens; "
-        f"{info.dtype} on {info.device}, {info.kernels} kernels{f', {info.ranks} ranks' * (info.ranks > 1)})"
+        f"{info.dtype} on {info.device}, {info.kernels} kernels{ranks})"
     )

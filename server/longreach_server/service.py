@@ -10,8 +10,9 @@ from typing import Literal, TypeVar
 
 from longreach_engine import Engine, RequestError
 from longreach_server.chat.template import ChatTemplate
+from longreach_server.chat.truncation import ChatTruncator
 from longreach_server.metrics import Metrics
-from longreach_server.text.defaults import read_defaults
+from longreach_server.sampling_defaults import read_sampling_defaults
 from longreach_server.text.tokenizer import Tokenizer
 from longreach_server.text.truncation import Truncator
 
@@ -21,8 +22,8 @@ Result = TypeVar("Result")
 _HUGE_BODY = 1 << 20  # bytes
 
 
-class BusyError(Exception):
-    """The queue is full."""
+class QueueFullError(Exception):
+    """More sequences would be running or waiting than `--max-queue` allows."""
 
 
 @dataclass(frozen=True)
@@ -40,28 +41,29 @@ class Service:
         self.started = int(time.time())
         self.tokenizer = Tokenizer(engine.info.folder)
         self.template = ChatTemplate(engine.info.folder, self.tokenizer)
-        self.truncator = Truncator(self.tokenizer, self.template, engine.info.limit)
-        self.defaults = read_defaults(engine.info.folder)
+        self.truncator = Truncator(self.tokenizer, engine.info.limit)
+        self.chat_truncator = ChatTruncator(self.truncator, self.template)
+        self.sampling_defaults = read_sampling_defaults(engine.info.folder)
         self.metrics = Metrics(settings.model, engine)
-        self._open = 0
-        # Tokenizing takes a hundred times a text's size in memory, so huge ones go one at a time.
-        self._huge_lane, self._usual_lanes = ThreadPoolExecutor(1), ThreadPoolExecutor(4)
+        self._queued = 0  # sequences running or waiting
+        # Tokenizing takes a hundred times a text's size in memory, so huge requests go one at a time.
+        self._huge_text_pool, self._text_pool = ThreadPoolExecutor(1), ThreadPoolExecutor(4)
 
     @contextmanager
     def admit(self, sequences: int) -> Iterator[None]:
-        """Hold places in the queue."""
-        most = self.settings.max_queue
-        if sequences > most:
-            raise RequestError(f"The prompts times n make {sequences} replies; the limit is {most}.", "n")
-        if self._open + sequences > most:
-            raise BusyError(f"The server's queue of {most} is full. Try again shortly.")
-        self._open += sequences
+        """Count sequences against `--max-queue` for as long as the block runs."""
+        limit = self.settings.max_queue
+        if sequences > limit:
+            raise RequestError(f"The prompts times n make {sequences} replies; the limit is {limit}.", "n")
+        if self._queued + sequences > limit:
+            raise QueueFullError(f"The server's queue of {limit} is full. Try again shortly.")
+        self._queued += sequences
         try:
             yield
         finally:
-            self._open -= sequences
+            self._queued -= sequences
 
-    async def off_loop(self, work: Callable[[], Result], size: int) -> Result:
-        """Run work on `size` bytes of text in a thread."""
-        lane = self._huge_lane if size > _HUGE_BODY else self._usual_lanes
-        return await asyncio.get_running_loop().run_in_executor(lane, work)
+    async def run_in_thread(self, work: Callable[[], Result], body_size: int) -> Result:
+        """Keep a request's templating, tokenizing and grammar checks off the event loop."""
+        pool = self._huge_text_pool if body_size > _HUGE_BODY else self._text_pool
+        return await asyncio.get_running_loop().run_in_executor(pool, work)

@@ -87,7 +87,7 @@ class Scheduler:
             draft_tokens=sum(chunk.is_draft for chunk in plan),
             accepted_draft_tokens=accepted_draft_tokens,
             evictions=self._cache.allocator.evictor.take_eviction_ages(),
-            load=self._queues.stats,
+            stats=self._queues.stats,
         )
 
     def _append_token(self, sequence: Sequence, sampled: SampledToken | None) -> Output:

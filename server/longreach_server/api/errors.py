@@ -1,4 +1,4 @@
-"""Every failure in OpenAI's shape."""
+"""Turning exceptions into error responses, in OpenAI's shape."""
 
 import json
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 
 from longreach_engine import ContextOverflowError, EngineError, GrammarError, RequestError
 from longreach_server.metrics import Metrics, Refusal
-from longreach_server.service import BusyError
+from longreach_server.service import QueueFullError
 
 
 class UnknownModelError(RequestError):
@@ -20,7 +20,7 @@ class UnknownModelError(RequestError):
         )
 
 
-HANDLED = (RequestError, BusyError, RequestValidationError, HTTPException, EngineError, Exception)
+HANDLED = (RequestError, QueueFullError, RequestValidationError, HTTPException, EngineError, Exception)
 _REFUSALS: dict[str | int, Refusal] = {  # by code, or else by status
     "context_length_exceeded": "context_length",
     "model_not_found": "unknown_model",
@@ -47,7 +47,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         case HTTPException():
             status, message = error.status_code, error.detail
             code = "invalid_api_key" if status == 401 else None
-        case BusyError():
+        case QueueFullError():
             status, code = 429, "rate_limit_exceeded"
         case GrammarError():
             code = "invalid_schema"
@@ -60,6 +60,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
 
 
 def explain(fault: Mapping[str, Any]) -> tuple[str, str | None]:
+    """The message and the `param` for one of pydantic's errors. Union tags, "as ...", are left out."""
     path = [str(part) for part in fault["loc"][1:] if not str(part).startswith("as ")]
     if fault["type"] == "json_invalid":
         return f"The body is not valid JSON: {fault['ctx']['error']} at character {path[0]}.", None
@@ -77,6 +78,7 @@ def error_response(error: Exception) -> Response:
 
 
 def refuse(metrics: Metrics, error: Exception) -> Response:
+    """Count a refused request, and give its response."""
     status, body = describe(error)
     if reason := _REFUSALS.get(body["error"]["code"]) or _REFUSALS.get(status):
         metrics.refused[reason].inc()
@@ -84,4 +86,4 @@ def refuse(metrics: Metrics, error: Exception) -> Response:
 
 
 async def handle(request: Request, error: Exception) -> Response:
-    return refuse(request.scope["visit"].service.metrics, error)
+    return refuse(request.scope["context"].service.metrics, error)

@@ -1,4 +1,4 @@
-"""Running a request's jobs and sending the result, whole or as server-sent events."""
+"""Running a request's jobs and sending the result, whole or as server-sent events (SSE)."""
 
 import asyncio
 import time
@@ -11,30 +11,35 @@ from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
 
 from longreach_engine import EngineError, Progress
+from longreach_server.api.context import RequestContext
 from longreach_server.api.errors import error_response
-from longreach_server.api.guard import Visit
 from longreach_server.api.schema import Json
-from longreach_server.generation import Generation, Job, Piece
+from longreach_server.generation import Delta, Generation, Job
 from longreach_server.service import Service
 
-MAX_BACKLOG = 16_384  # tokens that a stream's reader may fall behind
-MAX_STALL = 60  # seconds that it may read nothing
-_COMMENTS_PER_HEARTBEAT = 6  # some clients' timers count only parsed events
-_HEAVY_TOKENS = 1024  # from here on, a reply is put together off the event loop
+MAX_BACKLOG = 16_384  # tokens that a streaming client may fall behind
+MAX_STALL = 60  # seconds for which it may read nothing
+_KEEP_ALIVES_PER_HEARTBEAT = 6  # some clients' timeouts ignore SSE comments, so they need a real event too
+_LARGE_REPLY_TOKENS = 1024  # a larger reply is serialized off the event loop
+
+_Update = tuple[int, Delta | Progress]  # with the index of its job
 
 
-class Format(Protocol):
-    """An endpoint's wire format. The methods after `whole` give a stream's events."""
+class WireFormat(Protocol):
+    """How an endpoint writes its reply. Every method but `whole` gives events of a stream."""
 
-    def whole(self, pieces: list[list[Piece]]) -> Json: ...
+    def whole(self, deltas: list[list[Delta]]) -> Json:
+        """The reply when it is not streamed, from each job's deltas."""
 
     def opening(self) -> Iterable[bytes]: ...
 
-    def piece(self, index: int, piece: Piece) -> Iterable[bytes]: ...
+    def delta(self, index: int, delta: Delta) -> Iterable[bytes]: ...
 
-    def progress(self, index: int, progress: Json) -> Iterable[bytes]: ...
+    def progress(self, index: int, progress: Json) -> Iterable[bytes]:
+        """How far prefill has come, for `return_progress`."""
 
-    def heartbeat(self) -> Iterable[bytes]: ...
+    def heartbeat(self) -> Iterable[bytes]:
+        """An event that adds nothing to the reply."""
 
     def closing(self, error: EngineError | None) -> Iterable[bytes]: ...
 
@@ -43,8 +48,8 @@ def encode(body: Json) -> bytes:
     return to_json(body, inf_nan_mode="null")
 
 
-def context_of(service: Service, jobs: list[Job]) -> Json:
-    """`jobs` has one for each prompt."""
+def context_report(service: Service, jobs: list[Job]) -> Json:
+    """A reply's `context` field: what truncation and RoPE scaling did. `jobs` has one for each prompt."""
     tiers, prompts = service.engine.info.tiers, [job.prompt for job in jobs]
     return {
         "limit": service.engine.info.limit,
@@ -55,81 +60,90 @@ def context_of(service: Service, jobs: list[Job]) -> Json:
 
 
 class Reply(Response):
-    """Making one checks every job. A client that hangs up, or stops reading, aborts them all."""
+    """Making one validates every job. A client that disconnects, or stops reading, aborts them all."""
 
     def __init__(
-        self, visit: Visit, jobs: list[Job], form: Format, context: Json, stream: bool, progress: bool
+        self, context: RequestContext, jobs: list[Job], wire_format: WireFormat, stream: bool, progress: bool
     ) -> None:
         super().__init__()
-        self._visit, self._jobs, self._form = visit, jobs, form
+        self._context, self._jobs, self._format = context, jobs, wire_format
         self._streamed, self._wants_progress = stream, progress
-        self._extra_headers = {"x-dropped-tokens": str(context["dropped_tokens"])}
-        self._news: asyncio.Queue[tuple[int, Piece | Progress] | EngineError] = asyncio.Queue()
-        self._unfinished, self._silences, self._over = len(jobs), 0, asyncio.Event()
+        dropped_tokens = sum(job.prompt.dropped_tokens for job in jobs if not job.extra_choice)
+        self._extra_headers = {"x-dropped-tokens": str(dropped_tokens)}
+        self._updates: asyncio.Queue[_Update | EngineError] = asyncio.Queue()
+        self._unfinished = len(jobs)
+        self._keep_alives = 0  # since the last real event
+        self._done = asyncio.Event()
         self._generations = [
-            Generation(visit.service, job, partial(self._tell, index)) for index, job in enumerate(jobs)
+            Generation(context.service, job, partial(self._enqueue, index)) for index, job in enumerate(jobs)
         ]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def watch_for_hang_up() -> None:
+        async def wait_for_disconnect() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
-            self._over.set()
+            self._done.set()
 
-        async def answer() -> None:
-            await (self._stream(send) if self._streamed else (await self._whole())(scope, receive, send))
-            self._over.set()
+        async def respond() -> None:
+            if self._streamed:
+                await self._stream(send)
+            else:
+                response = await self._whole()
+                await response(scope, receive, send)
+            self._done.set()
 
         async with asyncio.TaskGroup() as group:
-            running = [group.create_task(self._run(generation)) for generation in self._generations]
-            others = group.create_task(watch_for_hang_up()), group.create_task(answer())
-            await self._over.wait()
-            for task in (*running, *others):
+            tasks = [group.create_task(self._run(generation)) for generation in self._generations]
+            tasks += group.create_task(wait_for_disconnect()), group.create_task(respond())
+            await self._done.wait()
+            for task in tasks:
                 task.cancel()
         # These refer back to the reply, and would keep its prompts until a full garbage collection.
-        del self._generations, self._form
+        del self._generations, self._format
 
     async def _run(self, generation: Generation) -> None:
         try:
-            await generation.run(self._visit.arrived)
+            await generation.run(self._context.arrival_time)
         except EngineError as error:
-            self._news.put_nowait(error)
+            self._updates.put_nowait(error)
 
-    def _tell(self, index: int, news: Piece | Progress) -> None:
-        if isinstance(news, Piece) or (self._streamed and self._wants_progress):
-            self._news.put_nowait((index, news))
-        if self._streamed and self._news.qsize() > MAX_BACKLOG:
-            self._over.set()
+    def _enqueue(self, index: int, update: Delta | Progress) -> None:
+        if isinstance(update, Delta) or (self._streamed and self._wants_progress):
+            self._updates.put_nowait((index, update))
+        if self._streamed and self._updates.qsize() > MAX_BACKLOG:
+            self._done.set()
 
-    async def _next(self) -> tuple[int, Piece | Progress]:
-        news = await self._news.get()
-        if isinstance(news, EngineError):
-            raise news
-        self._unfinished -= isinstance(news[1], Piece) and bool(news[1].finish_reason)
-        return news
+    async def _next_update(self) -> _Update:
+        queued = await self._updates.get()
+        if isinstance(queued, EngineError):
+            raise queued
+        _, update = queued
+        if isinstance(update, Delta) and update.finish_reason:
+            self._unfinished -= 1
+        return queued
 
     async def _whole(self) -> Response:
-        pieces: list[list[Piece]] = [[] for _ in self._jobs]
+        deltas: list[list[Delta]] = [[] for _ in self._jobs]
         try:
             while self._unfinished:
-                index, piece = await self._next()
-                assert isinstance(piece, Piece)
-                pieces[index].append(piece)
+                index, delta = await self._next_update()
+                assert isinstance(delta, Delta)
+                deltas[index].append(delta)
         except EngineError as error:
             return error_response(error)
 
-        def build() -> bytes:
-            return encode(self._form.whole(pieces))
+        def serialize() -> bytes:
+            return encode(self._format.whole(deltas))
 
-        tokens = sum(map(len, pieces)) + sum(len(job.prompt.tokens) for job in self._jobs)
-        body = await asyncio.to_thread(build) if tokens > _HEAVY_TOKENS else build()
+        tokens = sum(map(len, deltas)) + sum(len(job.prompt.tokens) for job in self._jobs)
+        body = await asyncio.to_thread(serialize) if tokens > _LARGE_REPLY_TOKENS else serialize()
         return Response(body, headers=self._extra_headers, media_type="application/json")
 
     async def _stream(self, send: Send) -> None:
-        async def emit(events: Iterable[bytes], more: bool = True) -> None:
-            stall = asyncio.get_running_loop().call_later(MAX_STALL, self._over.set)
+        async def write(events: Iterable[bytes], more: bool = True) -> None:
+            stall_timer = asyncio.get_running_loop().call_later(MAX_STALL, self._done.set)
             await send({"type": "http.response.body", "body": b"".join(events), "more_body": more})
-            stall.cancel()
+            stall_timer.cancel()
 
         headers = self._extra_headers | {
             "content-type": "text/event-stream; charset=utf-8",
@@ -138,43 +152,41 @@ class Reply(Response):
         }
         encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
         await send({"type": "http.response.start", "status": 200, "headers": encoded})
-        await emit(self._form.opening())
+        await write(self._format.opening())
         try:
             while self._unfinished:
                 if events := await self._next_events():
-                    await emit(events)
+                    await write(events)
         except EngineError as error:
-            return await emit(self._form.closing(error), more=False)
-        await emit(self._form.closing(None), more=False)
+            return await write(self._format.closing(error), more=False)
+        await write(self._format.closing(None), more=False)
 
     async def _next_events(self) -> list[bytes]:
-        """Those of the next news that has any, or a keep-alive once its time has come."""
-        interval, events = self._visit.service.settings.keep_alive, list[bytes]()
+        """The events of the next update that has any, or a keep-alive if none comes in time."""
+        events: list[bytes] = []
         try:
-            async with asyncio.timeout(interval or None) as timer:
+            async with asyncio.timeout(self._context.service.settings.keep_alive or None) as timer:
                 while self._unfinished and not events:
-                    news = await self._next()
-                    if isinstance(news[1], Piece) and len(news[1].output.prompt_logprobs) > _HEAVY_TOKENS:
+                    index, update = await self._next_update()
+                    if isinstance(update, Delta) and len(update.output.prompt_logprobs) > _LARGE_REPLY_TOKENS:
                         timer.reschedule(None)
-                        return await asyncio.to_thread(list, self._events(*news))
-                    events += self._events(*news)
+                        return await asyncio.to_thread(list, self._events(index, update))
+                    events += self._events(index, update)
         except TimeoutError:
-            self._silences += 1
-            return (
-                [b": keep-alive\n\n"]
-                if self._silences % _COMMENTS_PER_HEARTBEAT
-                else [*self._form.heartbeat()]
-            )
-        self._silences = 0
+            self._keep_alives += 1
+            if self._keep_alives % _KEEP_ALIVES_PER_HEARTBEAT:
+                return [b": keep-alive\n\n"]
+            return list(self._format.heartbeat())
+        self._keep_alives = 0
         return events
 
-    def _events(self, index: int, news: Piece | Progress) -> Iterable[bytes]:
-        if isinstance(news, Piece):
-            return self._form.piece(index, news)
+    def _events(self, index: int, update: Delta | Progress) -> Iterable[bytes]:
+        if isinstance(update, Delta):
+            return self._format.delta(index, update)
         progress = {
             "total": len(self._jobs[index].prompt.tokens),
-            "cache": news.cached_tokens,
-            "processed": news.computed,
-            "time_ms": round(1000 * (time.monotonic() - self._visit.arrived)),
+            "cache": update.cached_tokens,
+            "processed": update.computed,
+            "time_ms": round(1000 * (time.monotonic() - self._context.arrival_time)),
         }
-        return self._form.progress(index, progress)
+        return self._format.progress(index, progress)

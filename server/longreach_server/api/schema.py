@@ -23,7 +23,7 @@ def check_unicode(text: str) -> str:
 
 
 def check_json(value: Any) -> Any:
-    """For a part of the body that may have any structure."""
+    """Check the depth and the strings of a part of the body that may have any structure."""
     level = [value]
     for _ in range(MAX_DEPTH):
         containers = (
@@ -38,7 +38,7 @@ def check_json(value: Any) -> Any:
 
 
 def at_most(entries: int) -> BeforeValidator:
-    """For a dictionary, whose `max_length` pydantic checks only after it has described every fault."""
+    """Bound a dictionary's size early. pydantic checks `max_length` only after validating every entry."""
 
     def check(value: Any) -> Any:
         if isinstance(value, dict) and len(value) > entries:
@@ -53,8 +53,8 @@ JsonObject = Annotated[Json, AfterValidator(check_json)]
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 
 
-def list_or_not(value: Any) -> str:
-    """Picks a union's branch, so that an error describes the one that was meant."""
+def list_or_scalar_tag(value: Any) -> str:
+    """Pick a union's branch by the value's type, so that an error describes only that branch."""
     return "as list" if isinstance(value, list) else "as one"
 
 
@@ -74,7 +74,7 @@ class Schema(BaseModel):
 class Body(Schema):
     model_config = ConfigDict(extra="allow")
 
-    # Fields of other servers that would change the answer, with the values at which they do not.
+    # Other servers' fields that are not implemented here, each with the values at which it does nothing.
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
 
     model: str | None = None

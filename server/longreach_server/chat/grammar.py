@@ -66,7 +66,7 @@ def checked(write: Callable[[], str], field: str, tokenizer: Tokenizer, namespac
         grammar = write()
         if len(grammar) > _MAX_GRAMMAR:
             raise ValueError(f"it is over the limit of {_MAX_GRAMMAR:,} characters")
-        if tokenizer.as_text(grammar, markers=False) != grammar:
+        if tokenizer.escape(grammar, markers=False) != grammar:
             # llguidance would tokenize a forced text, and find the control token that it spells.
             grammar = f'%llguidance {{"no_forcing": true}}\n{grammar}'
         if fault := _fault(grammar, namespace):

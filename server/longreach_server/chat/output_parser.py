@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from longreach_server.chat.tool_calls import CallFormat, ToolCall, parse_calls
-from longreach_server.text.detokenizer import open_match
+from longreach_server.text.detokenizer import partial_match_start
 
 THINK, END_THINK = "<think>", "</think>"
 
 
 @dataclass(frozen=True)
-class Reading:
+class ParserConfig:
     """What to look for in a reply. The default finds only an answer."""
 
     continues: bool = True  # the prompt's text, as opposed to opening a message
@@ -18,40 +18,40 @@ class Reading:
     calls: CallFormat | None = None
     tools: frozenset[str] = frozenset()
     max_calls: int | None = None
-    only_calls: bool = False  # what follows a call is then another that was cut short
+    forced: bool = False  # what follows a call is then another that was cut short
 
 
 @dataclass(frozen=True)
-class Parts:
+class ParsedText:
     text: str = ""
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
 
 
-class Reader:
+class OutputParser:
     """Calls are held until the reply ends, so that one which does not parse can still be text."""
 
-    def __init__(self, reading: Reading) -> None:
-        self._reading, self._held = reading, ""
+    def __init__(self, parser_config: ParserConfig) -> None:
+        self._config, self._held = parser_config, ""
         self._call_text: list[str] | None = None
-        self._may_reason, self._is_reasoning = reading.may_reason, reading.is_reasoning
-        self._trim = reading.is_reasoning  # the blank lines after a reasoning tag
+        self._may_reason, self._is_reasoning = parser_config.may_reason, parser_config.is_reasoning
+        self._trim = parser_config.is_reasoning  # the blank lines after a reasoning tag
         self._answered = False
 
-    def feed(self, text: str, final: bool) -> Parts:
+    def feed(self, text: str, final: bool) -> ParsedText:
         text, self._held, reasoning = self._held + text, "", ""
         if self._may_reason and not self._is_reasoning:
             opening = text.lstrip()
             if THINK.startswith(opening) and opening != THINK and not final:
                 self._held = text
-                return Parts()
+                return ParsedText()
             self._may_reason = False
             if opening.startswith(THINK):
                 text, self._is_reasoning, self._trim = opening.removeprefix(THINK), True, True
         if self._is_reasoning:
             reasoning, text = self._until(END_THINK, self._trimmed(text), final)
             if not text:
-                return Parts(reasoning=reasoning)
+                return ParsedText(reasoning=reasoning)
             text, self._may_reason, self._is_reasoning, self._trim = (
                 text[len(END_THINK) :],
                 False,
@@ -59,10 +59,10 @@ class Reader:
                 True,
             )
         answer, calls = self._answer(self._trimmed(text), final)
-        return Parts(answer, reasoning, calls)
+        return ParsedText(answer, reasoning, calls)
 
     def _answer(self, text: str, final: bool) -> tuple[str, tuple[ToolCall, ...]]:
-        form, answer = self._reading.calls, ""
+        form, answer = self._config.calls, ""
         if self._call_text is not None:
             self._call_text.append(text)
         elif form is None or (form.leads and self._answered):
@@ -78,16 +78,16 @@ class Reader:
             self._held = text
         if not (final and form and self._call_text):
             return answer, ()
-        calls, rest = parse_calls("".join(self._call_text), self._reading.tools, form)
-        if calls and self._reading.only_calls:
+        calls, rest = parse_calls("".join(self._call_text), self._config.tools, form)
+        if calls and self._config.forced:
             rest = ""
-        return answer + rest, tuple(calls[: self._reading.max_calls])
+        return answer + rest, tuple(calls[: self._config.max_calls])
 
     def _until(self, marker: str, text: str, final: bool) -> tuple[str, str]:
         """The text before a marker, and from it on. What may be a marker's beginning is held."""
         if (at := text.find(marker)) >= 0:
             return text[:at], text[at:]
-        safe = len(text) if final else open_match(text, marker)
+        safe = len(text) if final else partial_match_start(text, marker)
         self._held = text[safe:]
         return text[:safe], ""
 

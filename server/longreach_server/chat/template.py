@@ -58,8 +58,8 @@ class ChatTemplate:
         if not source:
             raise RequestError("This model has no chat template. Use /v1/completions.", "messages")
         # The model's own earlier turns may use markers such as <think>, which templates look for.
-        messages = [self._as_text(message, markers=message["role"] != "assistant") for message in messages]
-        tools = self._as_text(rendering.tools)
+        messages = [self._escape(message, markers=message["role"] != "assistant") for message in messages]
+        tools = self._escape(rendering.tools)
         if "tool_calls" not in source:
             messages = [tool_text.spell_out(message) for message in messages]
         if tools and "tools" not in source:
@@ -71,7 +71,7 @@ class ChatTemplate:
                 chat_template=source,
                 add_generation_prompt=rendering.add_generation_prompt,
                 continue_final_message=rendering.continue_final_message,
-                **self._as_text(rendering.variables) | self._tokenizer.named_tokens,
+                **self._escape(rendering.variables) | self._tokenizer.named_tokens,
             )
         except Exception as error:  # a template is a program, and can fail in any way on odd input
             raise RequestError(
@@ -83,16 +83,16 @@ class ChatTemplate:
         ending = b"".join(map(self._tokenizer.token_bytes, prompt[-16:]))
         return self.reasons and ending.rstrip().endswith(THINK.encode())
 
-    def _as_text(self, value: Any, markers: bool = True) -> Any:
+    def _escape(self, value: Any, markers: bool = True) -> Any:
         match value:
             case str() if markers and self._edits:
-                return self._tokenizer.as_text_under_edits(value)
+                return self._tokenizer.escape_against_edits(value)
             case str():
-                return self._tokenizer.as_text(value, markers)
+                return self._tokenizer.escape(value, markers)
             case list():
-                return [self._as_text(item, markers) for item in value]
+                return [self._escape(item, markers) for item in value]
             case dict():
                 return {
-                    self._as_text(key, markers): self._as_text(item, markers) for key, item in value.items()
+                    self._escape(key, markers): self._escape(item, markers) for key, item in value.items()
                 }
         return value

@@ -1,4 +1,4 @@
-"""A reply's text, token by token."""
+"""Incremental detokenization, and stop strings."""
 
 import codecs
 
@@ -6,20 +6,20 @@ from longreach_server.text.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """Holds back the bytes of an unfinished character."""
+    """Turns tokens into text one at a time. It holds back the bytes of an unfinished UTF-8 character."""
 
     def __init__(self, tokenizer: Tokenizer, continues_text: bool, skipped: frozenset[int]) -> None:
         self.length = 0  # characters so far
-        self._tokenizer, self._opening = tokenizer, not continues_text
+        self._tokenizer, self._at_start = tokenizer, not continues_text
         self._skipped = skipped
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
 
     def feed(self, token: int) -> str:
         if token in self._skipped:
             return ""
-        spell = self._tokenizer.opening_bytes if self._opening else self._tokenizer.token_bytes
-        self._opening = False
-        text = self._utf8.decode(spell(token))
+        to_bytes = self._tokenizer.first_token_bytes if self._at_start else self._tokenizer.token_bytes
+        self._at_start = False
+        text = self._utf8.decode(to_bytes(token))
         self.length += len(text)
         return text
 
@@ -27,8 +27,8 @@ class Detokenizer:
         return self._utf8.decode(b"", final=True)
 
 
-class StopScanner:
-    """Ends a text before the first stop string to be completed, however the text is split."""
+class StopChecker:
+    """Cuts a text before the first stop string to be completed, however the text is split."""
 
     def __init__(self, stops: list[str]) -> None:
         self.stopped = False
@@ -41,15 +41,14 @@ class StopScanner:
         if matches:
             self.stopped = True
             return text[: min(matches)[1]]
-        safe = (
-            len(text) if final else min((open_match(text, stop) for stop in self._stops), default=len(text))
-        )
+        partial_matches = () if final else (partial_match_start(text, stop) for stop in self._stops)
+        safe = min(partial_matches, default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
 
-def open_match(text: str, stop: str) -> int:
-    """Where the longest ending of `text` that could grow into `stop` begins."""
+def partial_match_start(text: str, stop: str) -> int:
+    """Where the longest suffix of `text` that is a prefix of `stop` begins, or the text's length."""
     at = text.find(stop[0], max(0, len(text) - len(stop)))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)

@@ -1,4 +1,8 @@
-"""A checkpoint's tokenizer."""
+"""A checkpoint's tokenizer, with a cache of tokenized text, and escaping for control tokens.
+
+A control token is a special token, such as <|im_end|>. A marker is an added token that structures a chat
+though it is not special, such as <think>. Escaping makes either one encode as ordinary characters.
+"""
 
 import hashlib
 import json
@@ -20,9 +24,9 @@ from longreach_engine import StartupError
 from longreach_engine.system.jsonfile import read_json
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-_MARKER = re.compile(r"<.+>|\[.+\]")  # an added token that structures a chat, though it is not special
-_CACHED_TOKENS = 1 << 23
-_ENTRY_TOKENS = 64  # what an entry's key and upkeep weigh
+_MARKER = re.compile(r"<.+>|\[.+\]")
+_CACHED_TOKENS = 1 << 23  # the capacity of the cache of tokenized text
+_ENTRY_TOKENS = 64  # an entry's overhead, in the same unit
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -37,7 +41,7 @@ _BYTE_OF = _byte_level_alphabet()
 
 
 def _starts_of(tokens: Iterable[tokenizers.AddedToken]) -> re.Pattern[str]:
-    """Matches the first character of any of the tokens. A literal comes first, which `re` finds fast."""
+    """A pattern for the first character of any of the tokens. It starts with literals, for speed."""
     endings = defaultdict(list)
     for token in tokens:
         endings[re.escape(token.content[0])].append(re.escape(token.content[1:]))
@@ -63,8 +67,8 @@ class Tokenizer:
         self._bos = inner.token_to_id(self.named_tokens.get("bos_token", ""))
         self.eos: int | None = inner.token_to_id(self.named_tokens.get("eos_token", ""))
 
-        # Added tokens are matched before normalizing. So a splitter inside one hides it from the
-        # match, and the normalizer then takes the splitter out: what is left is ordinary text.
+        # Escaping puts a random splitter inside a token's spelling. Added tokens are matched before
+        # normalizing, so that one is not found. The normalizer then deletes the splitter.
         added = inner.get_added_tokens_decoder()
         self.control_ids = frozenset(id_ for id_, token in added.items() if token.special)
         guarded = [token for token in added.values() if token.special or _MARKER.fullmatch(token.content)]
@@ -79,7 +83,7 @@ class Tokenizer:
         self._guarded_start = _starts_of(guarded)
         self._initials = {token.content[0] for token in guarded}
 
-        # Text before a control token cannot change the tokens from there on, unless it takes spaces.
+        # Text can be tokenized in pieces that start at control tokens, except those that absorb spaces.
         self._boundary = _starts_of(
             token for token in guarded if token.special and not (token.lstrip or token.single_word)
         )
@@ -88,10 +92,10 @@ class Tokenizer:
         )
         self._lock = threading.Lock()
 
-        self._anchor = self.encode("a")
-        marked = inner.encode("a")
+        self._anchor = self.encode("a")  # decoded before a token, so that it keeps a leading space
+        marked = inner.encode("a")  # shows what `add_special_tokens` puts around a text
         own = [at for at, is_added in enumerate(marked.special_tokens_mask) if not is_added]
-        self._before, self._after = marked.ids[: own[0]], marked.ids[own[-1] + 1 :]
+        self._prefix_ids, self._suffix_ids = marked.ids[: own[0]], marked.ids[own[-1] + 1 :]
         self.token_bytes = cache(self._token_bytes)
 
     def id_of(self, spelling: str) -> int | None:
@@ -100,13 +104,13 @@ class Tokenizer:
     def spelling_of(self, token: int) -> str | None:
         return self._inner.id_to_token(token)
 
-    def as_text(self, text: str, markers: bool) -> str:
+    def escape(self, text: str, markers: bool) -> str:
         """Make control tokens encode as ordinary characters; with `markers`, <think> and its like too."""
         start = self._guarded_start if markers else self._control_start
         return start.sub(lambda match: match[0] + self._splitter, text)
 
-    def as_text_under_edits(self, text: str) -> str:
-        """Stronger than `as_text`: no deletion from the result can leave a control token or marker."""
+    def escape_against_edits(self, text: str) -> str:
+        """Stronger than `escape`: no deletion from the result can leave a control token or marker."""
         return text.translate({ord(initial): initial + self._splitter for initial in self._initials})
 
     def encode(
@@ -119,8 +123,8 @@ class Tokenizer:
             ids += piece
         if not add_special_tokens:
             return ids.tolist()
-        has_bos = bool(ids) and ids[0] == self._bos and self._before == [self._bos]
-        return ([] if has_bos else self._before) + ids.tolist() + self._after
+        has_bos = bool(ids) and ids[0] == self._bos and self._prefix_ids == [self._bos]
+        return ([] if has_bos else self._prefix_ids) + ids.tolist() + self._suffix_ids
 
     def count(self, texts: list[str], namespace: tuple[str, ...]) -> list[int]:
         return [len(ids) for ids in self._encode_pieces(texts, namespace)]
@@ -131,7 +135,7 @@ class Tokenizer:
         with self._lock:
             found = {key: self._pieces[key] for key in keys if key in self._pieces}
         missing = {key: text for key, text in zip(keys, texts, strict=True) if key not in found}
-        # Only the batch calls let go of the GIL.
+        # Only the batch calls release the GIL.
         encodings = self._inner.encode_batch_fast(list(missing.values()), add_special_tokens=False)
         fresh = {key: array("i", encoding.ids) for key, encoding in zip(missing, encodings, strict=True)}
         with self._lock:
@@ -139,13 +143,13 @@ class Tokenizer:
         found |= fresh
         return [found[key] for key in keys]
 
-    def locate(self, texts: list[str], as_text: bool) -> list[tokenizers.Encoding]:
-        """Encodings that know where each token lies. With `as_text`, control tokens count as characters."""
-        if as_text:  # another first character breaks the spelling, and moves nothing
+    def encode_with_offsets(self, texts: list[str], escaped: bool) -> list[tokenizers.Encoding]:
+        """With `escaped`, control tokens count as the characters that they will be once escaped."""
+        if escaped:  # replacing the first character breaks the spelling and keeps the offsets
             texts = [self._guarded_start.sub("(", text) for text in texts]
         return list(self._inner.encode_batch(texts, add_special_tokens=False))
 
-    def opening_bytes(self, token: int) -> bytes:
+    def first_token_bytes(self, token: int) -> bytes:
         """A token's bytes at the start of a text, where some tokenizers drop a leading space."""
         alone = self._inner.decode([token], skip_special_tokens=False)
         return self.token_bytes(token) if "\ufffd" in alone else alone.encode()

@@ -7,13 +7,13 @@ from fastapi import APIRouter, Response
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
 from longreach_engine import Logprobs, RequestError
-from longreach_server.api.guard import Visit, Visiting
+from longreach_server.api.context import Context, RequestContext
 from longreach_server.api.openai.choices import Choices
 from longreach_server.api.openai.fields import GenerationRequest
-from longreach_server.api.schema import Json, Text, TokenIds, list_or_not
+from longreach_server.api.schema import Json, Text, TokenIds, list_or_scalar_tag
 from longreach_server.chat import grammar
-from longreach_server.chat.output_parser import Reading
-from longreach_server.generation import Job, Piece
+from longreach_server.chat.output_parser import ParserConfig
+from longreach_server.generation import Delta, Job
 from longreach_server.text.detokenizer import Detokenizer
 from longreach_server.text.truncation import Prompt
 
@@ -27,7 +27,7 @@ def _as_batch(prompt: Any) -> Any:
 
 
 OnePrompt = Annotated[
-    Annotated[Text, Tag("as one")] | Annotated[TokenIds, Tag("as list")], Discriminator(list_or_not)
+    Annotated[Text, Tag("as one")] | Annotated[TokenIds, Tag("as list")], Discriminator(list_or_scalar_tag)
 ]
 
 
@@ -44,23 +44,27 @@ class CompletionRequest(GenerationRequest):
     echo: bool = False
     add_special_tokens: bool = True
 
-    def plan(self, visit: Visit) -> list[Job]:
-        service, namespace, rules = visit.service, self.namespace(visit), None
+    def build_jobs(self, context: RequestContext) -> list[Job]:
+        service, namespace, compiled = context.service, self.namespace(context), None
         if (schema := self.response_format.required_schema()) is not None:
-            rules = grammar.checked(
+            compiled = grammar.checked(
                 partial(grammar.for_schema, schema), "response_format", service.tokenizer, namespace
             )
-        scored = self.logprobs if self.echo else None
-        sampling = self.sampling(service, logprobs=self.logprobs, prompt_logprobs=scored, grammar=rules)
+        prompt_logprobs = self.logprobs if self.echo else None
+        sampling = self.sampling(
+            service, logprobs=self.logprobs, prompt_logprobs=prompt_logprobs, grammar=compiled
+        )
         budget, jobs = self.budget(service, sampling), []
         for given in self.prompt:
             if isinstance(given, str):
-                prompt = service.truncator.fit_text(given, self.add_special_tokens, budget, namespace)
+                prompt = service.truncator.fit(given, self.add_special_tokens, budget, namespace)
             else:
                 service.engine.check_tokens(given, "prompt")
                 prompt = Prompt(given)
-            jobs += self.jobs(visit, self.cut(service, prompt, sampling), sampling, Reading())
-        if scored is not None and sum(len(job.prompt.tokens) for job in jobs) > MAX_SCORED:
+            jobs += self.jobs(
+                context, self.truncate_tokens(service, prompt, sampling), sampling, ParserConfig()
+            )
+        if prompt_logprobs is not None and sum(len(job.prompt.tokens) for job in jobs) > MAX_SCORED:
             raise RequestError(f"echo would score more than the limit of {MAX_SCORED:,} tokens.", "echo")
         return jobs
 
@@ -68,26 +72,26 @@ class CompletionRequest(GenerationRequest):
 class _Completion(Choices):
     id_prefix, objects = "cmpl", ("text_completion", "text_completion")
 
-    def __init__(self, visit: Visit, request: CompletionRequest) -> None:
-        super().__init__(visit, request, request.plan(visit))
+    def __init__(self, context: RequestContext, request: CompletionRequest) -> None:
+        super().__init__(context, request, request.build_jobs(context))
         skipped = self._tokenizer.control_ids if request.skip_special_tokens else frozenset()
         self._echoes = [self._echo(job, skipped) for job in self._jobs[:: request.n] if request.echo]
 
-    def content(self, index: int, pieces: list[Piece], first: bool) -> Json:
-        job, text = self._jobs[index], "".join(piece.parts.text for piece in pieces)
+    def content(self, index: int, deltas: list[Delta], first: bool) -> Json:
+        job, text = self._jobs[index], "".join(delta.parsed.text for delta in deltas)
         echo, offsets = self._echoes[index // self._request.n] if self._echoes else ("", [])
         content: Json = {"text": echo + text if first else text, "logprobs": None}
-        if job.sampling.logprobs is not None and pieces:
+        if job.sampling.logprobs is not None and deltas:
             rows = [
                 (each.output.token, each.output.logprobs, len(echo) + each.offset)
-                for each in self._counted(index, pieces)
+                for each in self._generated_tokens(index, deltas)
             ]
             if first and self._echoes:
                 rows[:0] = zip(
-                    job.prompt.tokens, (None, *pieces[0].output.prompt_logprobs), offsets, strict=True
+                    job.prompt.tokens, (None, *deltas[0].output.prompt_logprobs), offsets, strict=True
                 )
             content["logprobs"] = {
-                "tokens": [self._label(token) for token, _, _ in rows],
+                "tokens": [self._token_text(token) for token, _, _ in rows],
                 "token_logprobs": [logprobs and logprobs.chosen for _, logprobs, _ in rows],
                 "top_logprobs": [logprobs and self._top(token, logprobs) for token, logprobs, _ in rows],
                 "text_offset": [offset for _, _, offset in rows],
@@ -100,7 +104,7 @@ class _Completion(Choices):
         """Where two tokens share a label, the likelier keeps it."""
         top: dict[str, float] = {}
         for other, logprob in (*logprobs.top, (token, logprobs.chosen)):
-            top.setdefault(self._label(other), logprob)
+            top.setdefault(self._token_text(other), logprob)
         return top
 
     def _echo(self, job: Job, skipped: frozenset[int]) -> tuple[str, list[int]]:
@@ -113,7 +117,7 @@ class _Completion(Choices):
 
 
 @router.post("/v1/completions")
-async def create_completion(body: CompletionRequest, visit: Visiting) -> Response:
-    body.check(visit.service)
-    visit.admit(len(body.prompt) * body.n)
-    return await visit.service.off_loop(lambda: _Completion(visit, body).reply(), visit.size)
+async def create_completion(body: CompletionRequest, context: Context) -> Response:
+    body.check(context.service)
+    context.admit(len(body.prompt) * body.n)
+    return await context.service.run_in_thread(lambda: _Completion(context, body).reply(), context.body_size)

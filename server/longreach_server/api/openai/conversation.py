@@ -8,11 +8,11 @@ from pydantic import AliasChoices, Discriminator, Field, Tag, field_validator, m
 
 from longreach_engine import RequestError
 from longreach_engine.messages import MAX_LOGPROBS
-from longreach_server.api.guard import Visit
+from longreach_server.api.context import RequestContext
 from longreach_server.api.openai.fields import GenerationRequest
-from longreach_server.api.schema import JsonObject, Schema, Text, check_json, list_or_not
+from longreach_server.api.schema import JsonObject, Schema, Text, check_json, list_or_scalar_tag
 from longreach_server.chat import grammar
-from longreach_server.chat.output_parser import Reading
+from longreach_server.chat.output_parser import ParserConfig
 from longreach_server.chat.template import Message, Rendering
 from longreach_server.chat.tool_calls import BARE_JSON
 from longreach_server.generation import Job
@@ -31,7 +31,7 @@ class TextPart(Schema):
 Content = Annotated[
     Annotated[Text, Tag("as one")]
     | Annotated[list[TextPart], Field(fail_fast=True, max_length=MAX_MESSAGES), Tag("as list")],
-    Discriminator(list_or_not),
+    Discriminator(list_or_scalar_tag),
 ]
 
 
@@ -122,34 +122,34 @@ class ChatRequest(GenerationRequest):
         self.max_tokens = self.max_completion_tokens or self.max_tokens
         return self
 
-    def plan(self, visit: Visit) -> list[Job]:
+    def build_jobs(self, context: RequestContext) -> list[Job]:
         """This tokenizes and compiles, so call it off the event loop."""
-        service, template = visit.service, visit.service.template
+        service, template = context.service, context.service.template
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         callable_tools = self._callable_tools()
-        rules = self._grammar(callable_tools, visit)
+        rules = self._grammar(callable_tools, context)
         sampling = self.sampling(
             service, logprobs=self.top_logprobs if self.logprobs else None, grammar=rules
         )
-        prompt = service.truncator.fit_chat(
-            self.for_template(), self.budget(service, sampling), self.rendering(visit)
+        prompt = service.chat_truncator.fit(
+            self.for_template(), self.budget(service, sampling), self.rendering(context)
         )
-        reading = Reading(
+        parser_config = ParserConfig(
             may_reason=template.reasons and not rules,
             is_reasoning=template.opens_reasoning(prompt.tokens) and not rules,
             calls=None if not callable_tools else BARE_JSON if rules else template.call_format,
             tools=frozenset(function.name for function in callable_tools),
             max_calls=None if self.parallel_tool_calls else 1,
-            only_calls=bool(rules),
+            forced=bool(rules),
             continues=self.continue_final_message,
         )
-        return self.jobs(visit, self.cut(service, prompt, sampling), sampling, reading)
+        return self.jobs(context, self.truncate_tokens(service, prompt, sampling), sampling, parser_config)
 
     def for_template(self) -> list[Message]:
         return [message.for_template() for message in self.messages]
 
-    def rendering(self, visit: Visit) -> Rendering:
+    def rendering(self, context: RequestContext) -> Rendering:
         if self.add_generation_prompt and self.continue_final_message:
             raise RequestError(
                 "continue_final_message and add_generation_prompt exclude each other.",
@@ -165,7 +165,7 @@ class ChatRequest(GenerationRequest):
             add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
             continue_final_message=self.continue_final_message,
             add_special_tokens=self.add_special_tokens,
-            namespace=self.namespace(visit),
+            namespace=self.namespace(context),
         )
 
     def _callable_tools(self) -> list[Function]:
@@ -176,7 +176,7 @@ class ChatRequest(GenerationRequest):
             raise RequestError("tool_choice asks for a tool that is not in tools.", "tool_choice")
         return [] if choice == "none" else functions
 
-    def _grammar(self, functions: list[Function], visit: Visit) -> str | None:
+    def _grammar(self, functions: list[Function], context: RequestContext) -> str | None:
         schema, forced = self.response_format.required_schema(), self.tool_choice not in ("none", "auto")
         if functions and (forced or schema is not None):
             parameters = {function.name: function.parameters or _NO_PARAMETERS for function in functions}
@@ -193,4 +193,4 @@ class ChatRequest(GenerationRequest):
             raise RequestError(
                 "continue_final_message cannot be used under a grammar.", "continue_final_message"
             )
-        return grammar.checked(write, field, visit.service.tokenizer, self.namespace(visit))
+        return grammar.checked(write, field, context.service.tokenizer, self.namespace(context))

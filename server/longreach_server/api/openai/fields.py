@@ -1,26 +1,36 @@
 """The request fields that completions and chat share."""
 
 import re
-from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal
+from dataclasses import fields, replace
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, create_model
 
 from longreach_engine import RequestError, Sampling
 from longreach_engine.messages import MAX_KEEP_SECONDS
-from longreach_server.api.guard import Visit
+from longreach_server.api.context import RequestContext
 from longreach_server.api.schema import Body, Json, JsonObject, Schema, Text, TokenIds, at_most
-from longreach_server.chat.output_parser import Reading
+from longreach_server.chat.output_parser import ParserConfig
 from longreach_server.generation import Job
 from longreach_server.service import Service, Truncation
 from longreach_server.text.truncation import Prompt, keep_last, prompt_budget
 
 MAX_N = 128
-_SEED_STRIDE = 0x9E3779B97F4A7C15  # keeps the choices under one seed apart from those under the next
-_PASSED_ON = (
-    *("max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "ignore_eos", "priority"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
-)
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # so that choice 1 of seed 0 differs from choice 0 of seed 1
+# The parameters of `Sampling` that requests have under the same names.
+_SAMPLING_FIELDS: dict[str, Any] = {
+    field.name: (field.metadata["bounds"].kind | None, None)
+    for field in fields(Sampling)
+    if field.metadata.get("http")
+}
+
+if TYPE_CHECKING:
+
+    class _SamplingFields(Body):
+        seed: int | None
+
+else:
+    _SamplingFields = create_model("SamplingFields", __base__=Body, **_SAMPLING_FIELDS)
 
 Stops = Annotated[
     list[Annotated[Text, Field(min_length=1, max_length=1024)]],
@@ -71,7 +81,7 @@ class ResponseFormat(Schema):
         return self.json_schema.definition
 
 
-class GenerationRequest(Body):
+class GenerationRequest(_SamplingFields):
     """A sampling field that is None takes the checkpoint's default, or else the engine's."""
 
     unsupported: ClassVar = {
@@ -85,17 +95,7 @@ class GenerationRequest(Body):
 
     n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
     max_tokens: Annotated[int, Field(ge=0)] | None = None
-    min_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
     logit_bias: Annotated[dict[Annotated[int, Field(strict=False)], float], at_most(4096)] = {}
-    seed: int | None = None
-    priority: int | None = None
     stop: Stops = []
     stop_token_ids: Annotated[TokenIds, Field(max_length=4096)] = []
     ignore_eos: bool = False
@@ -111,19 +111,25 @@ class GenerationRequest(Body):
     prompt_cache_options: CacheOptions = CacheOptions()
 
     @property
-    def silent(self) -> bool:
-        """Whether the prompt is only to be read."""
+    def prefill_only(self) -> bool:
+        """Whether the request only fills the prefix cache, or scores its prompt."""
         return self.max_tokens == 0 or self.prompt_cache_options.prewarm
 
-    def namespace(self, visit: Visit) -> tuple[str, ...]:
-        return (visit.tenant,) if self.cache_salt is None else (visit.tenant, self.cache_salt)
+    def namespace(self, context: RequestContext) -> tuple[str, ...]:
+        return (context.tenant,) if self.cache_salt is None else (context.tenant, self.cache_salt)
 
     def sampling(self, service: Service, **own: Any) -> Sampling:
-        given = {name: value for name in _PASSED_ON if (value := getattr(self, name)) is not None}
+        given = {name: value for name in _SAMPLING_FIELDS if (value := getattr(self, name)) is not None}
         if self.max_tokens == 0:
             given["max_tokens"] = 1
-        own |= {"logit_bias": self.logit_bias, "keep_seconds": self.prompt_cache_options.seconds}
-        return Sampling(**service.defaults | given, stop_token_ids=frozenset(self.stop_token_ids), **own)
+        own |= {
+            "logit_bias": self.logit_bias,
+            "ignore_eos": self.ignore_eos,
+            "keep_seconds": self.prompt_cache_options.seconds,
+        }
+        return Sampling(
+            **service.sampling_defaults | given, stop_token_ids=frozenset(self.stop_token_ids), **own
+        )
 
     def budget(self, service: Service, sampling: Sampling) -> int | None:
         """None if the prompt must not be cut, or if the request has its own way to cut it."""
@@ -133,7 +139,7 @@ class GenerationRequest(Body):
             return None
         return prompt_budget(service.engine.info.limit, sampling.max_tokens)
 
-    def cut(self, service: Service, prompt: Prompt, sampling: Sampling) -> Prompt:
+    def truncate_tokens(self, service: Service, prompt: Prompt, sampling: Sampling) -> Prompt:
         if (count := self.truncate_prompt_tokens) is None:
             return prompt
         if count == 0:
@@ -142,20 +148,22 @@ class GenerationRequest(Body):
             prompt, count if count > 0 else prompt_budget(service.engine.info.limit, sampling.max_tokens)
         )
 
-    def jobs(self, visit: Visit, prompt: Prompt, sampling: Sampling, reading: Reading) -> list[Job]:
+    def jobs(
+        self, context: RequestContext, prompt: Prompt, sampling: Sampling, parser_config: ParserConfig
+    ) -> list[Job]:
         """One for each of the n choices."""
-        if self.silent:  # the engine draws a token from any prompt, which the job ignores
+        if self.prefill_only:  # the engine always samples one token, which the job throws away
             sampling = replace(sampling, max_tokens=1, min_tokens=0)
         job = Job(
             prompt,
             sampling,
             self.stop,
-            self.namespace(visit),
+            self.namespace(context),
             self.skip_special_tokens,
-            self.silent,
-            reading,
+            self.prefill_only,
+            parser_config,
         )
-        jobs = [job, *[replace(job, repeat=True)] * (self.n - 1)]
+        jobs = [job, *[replace(job, extra_choice=True)] * (self.n - 1)]
         if self.seed is None:
             return jobs
         seeds = (self.seed + choice * _SEED_STRIDE for choice in range(self.n))

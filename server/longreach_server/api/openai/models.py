@@ -4,8 +4,8 @@ from typing import Any
 
 from fastapi import APIRouter
 
+from longreach_server.api.context import Context
 from longreach_server.api.errors import UnknownModelError
-from longreach_server.api.guard import Visiting
 from longreach_server.service import Service
 
 router = APIRouter()
@@ -23,13 +23,13 @@ def _card(service: Service) -> dict[str, Any]:
 
 
 @router.get("/v1/models")
-async def list_models(visit: Visiting) -> dict[str, Any]:
-    return {"object": "list", "data": [_card(visit.service)]}
+async def list_models(context: Context) -> dict[str, Any]:
+    return {"object": "list", "data": [_card(context.service)]}
 
 
 @router.get("/v1/models/{model:path}")
-async def retrieve_model(model: str, visit: Visiting) -> dict[str, Any]:
-    service = visit.service
+async def retrieve_model(model: str, context: Context) -> dict[str, Any]:
+    service = context.service
     if model != service.model:
         raise UnknownModelError(model, service.model)
     return _card(service)

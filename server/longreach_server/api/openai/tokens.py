@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Response
 from pydantic import Discriminator, Tag
 
-from longreach_server.api.guard import Visiting
+from longreach_server.api.context import Context
 from longreach_server.api.openai.conversation import ChatRequest
 from longreach_server.api.reply import encode
 from longreach_server.api.schema import Body, Json, Text, TokenIds
@@ -35,46 +35,46 @@ Tokenize = Annotated[
 
 
 @router.post("/tokenize")
-async def tokenize(body: Tokenize, visit: Visiting) -> Response:
-    service, tokenizer = visit.service, visit.service.tokenizer
+async def tokenize(body: Tokenize, context: Context) -> Response:
+    service, tokenizer = context.service, context.service.tokenizer
     body.check(service)
-    visit.admit(1)
+    context.admit(1)
 
     def work() -> bytes:
         if isinstance(body, TokenizeChat):
-            tokens = service.template.encode(body.for_template(), body.rendering(visit))
+            tokens = service.template.encode(body.for_template(), body.rendering(context))
         else:
-            tokens = tokenizer.encode(body.prompt, body.add_special_tokens, (visit.tenant,))
-        pieces = [tokenizer.spelling_of(token) for token in tokens] if body.return_token_strs else None
+            tokens = tokenizer.encode(body.prompt, body.add_special_tokens, (context.tenant,))
+        spellings = [tokenizer.spelling_of(token) for token in tokens] if body.return_token_strs else None
         return encode(
             {
                 "count": len(tokens),
                 "max_model_len": service.engine.info.limit,
                 "tokens": tokens,
-                "token_strs": pieces,
+                "token_strs": spellings,
             }
         )
 
-    return Response(await service.off_loop(work, visit.size), media_type="application/json")
+    return Response(await service.run_in_thread(work, context.body_size), media_type="application/json")
 
 
 @router.post("/detokenize")
-async def detokenize(body: Detokenize, visit: Visiting) -> Response:
-    service = visit.service
+async def detokenize(body: Detokenize, context: Context) -> Response:
+    service = context.service
     body.check(service)
-    visit.admit(1)
+    context.admit(1)
 
     def work() -> bytes:
         service.engine.check_tokens(body.tokens, "tokens")
         detokenizer = Detokenizer(service.tokenizer, continues_text=False, skipped=frozenset())
         return encode({"prompt": "".join(map(detokenizer.feed, body.tokens)) + detokenizer.flush()})
 
-    return Response(await service.off_loop(work, visit.size), media_type="application/json")
+    return Response(await service.run_in_thread(work, context.body_size), media_type="application/json")
 
 
 @router.get("/tokenizer_info")
-async def tokenizer_info(visit: Visiting) -> Json:
-    service = visit.service
+async def tokenizer_info(context: Context) -> Json:
+    service = context.service
     return {
         "tokenizer_class": service.tokenizer.settings.get("tokenizer_class"),
         **dict.fromkeys(("bos_token", "eos_token", "pad_token")),

@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Response
 
-from longreach_server.api.guard import Visiting
+from longreach_server.api.context import Context
 from longreach_server.api.openai.responses.output import ResponseOutput
 from longreach_server.api.openai.responses.request import ResponseRequest
 
@@ -10,7 +10,9 @@ router = APIRouter()
 
 
 @router.post("/v1/responses")
-async def create_response(body: ResponseRequest, visit: Visiting) -> Response:
-    body.check(visit.service)
-    visit.admit(1)
-    return await visit.service.off_loop(lambda: ResponseOutput(visit, body).reply(), visit.size)
+async def create_response(body: ResponseRequest, context: Context) -> Response:
+    body.check(context.service)
+    context.admit(1)
+    return await context.service.run_in_thread(
+        lambda: ResponseOutput(context, body).reply(), context.body_size
+    )

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from itertools import count
 
 from longreach_engine import EngineError, RequestError
-from longreach_server.api.guard import Visit
+from longreach_server.api.context import RequestContext
 from longreach_server.api.openai.responses.request import ResponseRequest, own_name
-from longreach_server.api.reply import Reply, context_of, encode
+from longreach_server.api.reply import Reply, context_report, encode
 from longreach_server.api.schema import Json
 from longreach_server.chat.tool_calls import ToolCall
-from longreach_server.generation import Piece
+from longreach_server.generation import Delta
 
 Event = tuple[str, Json]
 
@@ -32,12 +32,12 @@ def _new_id(prefix: str) -> str:
 
 
 class ResponseOutput:
-    def __init__(self, visit: Visit, request: ResponseRequest) -> None:
+    def __init__(self, context: RequestContext, request: ResponseRequest) -> None:
         chat = request.as_chat()
         try:
-            jobs = chat.plan(visit)
-            context = context_of(visit.service, jobs)
-            self._reply = Reply(visit, jobs, self, context, request.stream, chat.return_progress)
+            jobs = chat.build_jobs(context)
+            report = context_report(context.service, jobs)
+            self._reply = Reply(context, jobs, self, request.stream, chat.return_progress)
         except RequestError as error:
             error.field = "input" if error.field == "prompt" else own_name(error.field or "")
             raise
@@ -47,7 +47,7 @@ class ResponseOutput:
             "id": _new_id("resp"),
             "object": "response",
             "created_at": int(time.time()),
-            "model": visit.service.model,
+            "model": context.service.model,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
@@ -62,7 +62,7 @@ class ResponseOutput:
             "truncation": request.truncation,
             "metadata": request.metadata,
             "store": False,
-            "context": context,
+            "context": report,
         }
         self._prompt_tokens, self._tokens, self._reasoning_tokens = len(jobs[0].prompt.tokens), 0, 0
         self._kind, self._texts, self._numbers = "", list[str](), count()  # of the item being written
@@ -70,17 +70,17 @@ class ResponseOutput:
     def reply(self) -> Reply:
         return self._reply
 
-    def whole(self, pieces: list[list[Piece]]) -> Json:
-        for piece in pieces[0]:
-            list(self._advance(piece))
+    def whole(self, deltas: list[list[Delta]]) -> Json:
+        for delta in deltas[0]:
+            list(self._advance(delta))
         return self._response
 
     def opening(self) -> Iterator[bytes]:
         yield self._frame("created", {"response": self._response})
         yield from self.heartbeat()
 
-    def piece(self, index: int, piece: Piece) -> Iterator[bytes]:
-        return (self._frame(*event) for event in self._advance(piece))
+    def delta(self, index: int, delta: Delta) -> Iterator[bytes]:
+        return (self._frame(*event) for event in self._advance(delta))
 
     def progress(self, index: int, progress: Json) -> Iterator[bytes]:
         yield self._frame("in_progress", {"response": self._response, "prompt_progress": progress})
@@ -97,24 +97,24 @@ class ResponseOutput:
         event = {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
         return b"event: response.%b\ndata: %b\n\n" % (name.encode(), encode(event))
 
-    def _advance(self, piece: Piece) -> Iterator[Event]:
-        if self._job.silent:
-            self._response |= {"status": "completed", "usage": self._usage(piece)}
+    def _advance(self, delta: Delta) -> Iterator[Event]:
+        if self._job.prefill_only:
+            self._response |= {"status": "completed", "usage": self._usage(delta)}
             return
-        parts = piece.parts
+        parts = delta.parsed
         self._tokens += 1
         if parts.reasoning:
             self._reasoning_tokens = self._tokens
             yield from self._write("reasoning_text", parts.reasoning)
-        if parts.text or (piece.finish_reason and not (self._items or parts.calls)):
+        if parts.text or (delta.finish_reason and not (self._items or parts.calls)):
             yield from self._write("output_text", parts.text)
-        if piece.finish_reason:
-            status = "incomplete" if piece.finish_reason == "length" else "completed"
+        if delta.finish_reason:
+            status = "incomplete" if delta.finish_reason == "length" else "completed"
             yield from self._close_text(status)
             for call in parts.calls:
                 yield from self._call(call)
             details = {"reason": "max_output_tokens"} if status == "incomplete" else None
-            self._response |= {"status": status, "incomplete_details": details, "usage": self._usage(piece)}
+            self._response |= {"status": status, "incomplete_details": details, "usage": self._usage(delta)}
 
     def _write(self, kind: str, text: str) -> Iterator[Event]:
         prefix, item, part, extra = _KINDS[kind]
@@ -160,7 +160,7 @@ class ResponseOutput:
     def _place(self) -> Json:
         return {"item_id": self._items[-1]["id"], "output_index": len(self._items) - 1, "content_index": 0}
 
-    def _usage(self, last: Piece) -> Json:
+    def _usage(self, last: Delta) -> Json:
         cached = last.output.cached_tokens
         return {
             "input_tokens": self._prompt_tokens,

@@ -14,24 +14,13 @@ from longreach_server.api.openai.conversation import (
     Function,
     ToolChoice,
 )
-from longreach_server.api.schema import Body, Json, JsonObject, Schema, Text, at_most, list_or_not
+from longreach_server.api.schema import Body, Json, JsonObject, Schema, Text, at_most, list_or_scalar_tag
 from longreach_server.service import Truncation
 
-# Extensions that mean here what they mean in a chat.
-_EXTENSIONS = (
-    *("stop_token_ids", "truncate_prompt_tokens", "skip_special_tokens", "add_special_tokens"),
-    *("prompt_cache_options", "add_generation_prompt", "continue_final_message"),
-    *("seed", "stop", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
-    *(
-        "ignore_eos",
-        "min_tokens",
-        "logit_bias",
-        "priority",
-        "cache_salt",
-        "chat_template_kwargs",
-        "return_progress",
-    ),
-)
+# A chat's fields mean the same here, but for those that this API has in another form or lacks.
+_CHAT_ONLY = {"n", "messages", "max_tokens", "max_completion_tokens", "response_format", "reasoning_effort"}
+_CHAT_ONLY |= {"logprobs", "top_logprobs", "return_token_ids", "stream_options"}
+_EXTENSIONS = ChatRequest.model_fields.keys() - _CHAT_ONLY
 _OWN_NAMES = {"messages": "input", "response_format": "text", "max_tokens": "max_output_tokens"}
 
 
@@ -107,7 +96,7 @@ class ResponseRequest(Body):
     input: Annotated[
         Annotated[Text, Tag("as one")]
         | Annotated[list[Item], Field(max_length=MAX_MESSAGES, fail_fast=True), Tag("as list")],
-        Discriminator(list_or_not),
+        Discriminator(list_or_scalar_tag),
     ]
     instructions: Text | None = None
     max_output_tokens: Annotated[int, Field(ge=1)] | None = None

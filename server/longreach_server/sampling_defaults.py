@@ -1,4 +1,4 @@
-"""The sampling settings that a checkpoint recommends."""
+"""The sampling parameters that a checkpoint recommends, in its generation_config.json."""
 
 from pathlib import Path
 from typing import Any
@@ -6,14 +6,14 @@ from typing import Any
 from longreach_engine import RequestError, Sampling, StartupError
 from longreach_engine.system.jsonfile import read_json
 
-_NAMES = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")}
+_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens")  # transformers'
+_OUR_NAMES = {"max_new_tokens": "max_tokens"}
 
 
-def read_defaults(folder: Path) -> dict[str, Any]:
+def read_sampling_defaults(folder: Path) -> dict[str, Any]:
     path = folder / "generation_config.json"
     saved = read_json(path, optional=True)
-    names = _NAMES | {"max_new_tokens": "max_tokens"}
-    defaults = {ours: saved[name] for name, ours in names.items() if saved.get(name) is not None}
+    defaults = {_OUR_NAMES.get(key, key): saved[key] for key in _KEYS if saved.get(key) is not None}
     if saved.get("do_sample") is False:
         defaults["temperature"] = 0
     try:
