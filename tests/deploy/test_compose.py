@@ -21,6 +21,7 @@ def read(path):
     return next(yaml.safe_load_all((ROOT / path).read_text()))
 
 
+@pytest.mark.slow
 @needs("docker-compose")
 @pytest.mark.parametrize("profile", [[], ["--profile", "replicas"]])
 @pytest.mark.parametrize("gpu", [[], ["-f", "docker-compose.gpu.yml"]])
@@ -49,6 +50,7 @@ def test_every_flag_can_be_set_in_the_env_file():
     assert set(EXAMPLE) == passed | set(re.findall(r"\$\{(\w+)", files))
 
 
+@pytest.mark.slow
 def test_the_example_settings_serve_and_the_health_check_tells(tiny, tmp_path):
     def healthy(port):
         _, _, *arguments = SERVICES["server"]["healthcheck"]["test"]

@@ -12,7 +12,7 @@ from support.deployment import ROOT, free_port, needs, running
 from support.models import LIMIT, WINDOW, token_ids, words
 from support.serving import eventually, serving
 
-pytestmark = needs("prometheus")
+pytestmark = [needs("prometheus"), pytest.mark.slow]
 SHIPPED = ROOT / "deploy/prometheus"
 PANELS = json.loads((ROOT / "deploy/grafana/dashboards/longreach.json").read_text())["panels"]
 

@@ -14,6 +14,8 @@ from support.deployment import SERVICES, free_port, running
 from support.models import words, write_model
 from support.serving import eventually, serving
 
+pytestmark = pytest.mark.slow
+
 KEY = {"Authorization": "Bearer one"}
 
 

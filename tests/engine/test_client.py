@@ -43,9 +43,9 @@ async def test_an_engine_streams_refuses_aborts_and_stops(tiny):
 
         async with aclosing(engine.generate([5], ENDLESS)) as outputs:
             await anext(outputs)
-            assert engine.load.running == 1
+            assert engine.stats.running == 1
         await collect(engine.generate([6], Sampling(1)))
-        assert engine.load.pages_in_use == 0
+        assert engine.stats.pages_in_use == 0
 
         outputs = engine.generate([5], ENDLESS)
         await anext(outputs)

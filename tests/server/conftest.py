@@ -1,10 +1,9 @@
 import pytest
 
-from support.models import LIMIT
-from support.serving import serving
+from support.in_process import serving_in_process
 
 
 @pytest.fixture(scope="session")
 def server(tiny):
-    with serving(tiny, "--max-context", str(LIMIT), "--kv-memory", "16MiB") as running:
+    with serving_in_process(tiny, kv_memory=32 << 20) as running:
         yield running

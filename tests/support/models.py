@@ -3,11 +3,9 @@
 import copy
 import json
 import random
-from itertools import pairwise
 
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -154,19 +152,8 @@ def assert_drawn_as_transformers_filters(tokens, logits, sampling):
     assert ((counts - expected).abs() <= 4 * expected.sqrt() + 2).all()
 
 
-def write_scripted_model(folder, script, template):
-    """A real checkpoint that answers any prompt ending in a newline with the script's pieces."""
-    write_model(folder)
+def add_tokens(folder, markers=(), controls=()):
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_tokens(script)
+    tokenizer.add_tokens(list(markers))
+    tokenizer.add_special_tokens(list(controls))
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "chat_template.jinja").write_text(template)
-    tensors = load_file(folder / "model.safetensors")
-    for name, tensor in tensors.items():
-        tensor.fill_(float("norm" in name))
-    chain = [tokenizer.encode("\n").ids[-1], *map(tokenizer.token_to_id, script), END_OF_TURN]
-    for place, (token, following) in enumerate(pairwise(chain)):
-        tensors["model.embed_tokens.weight"][token, place] = 1
-        tensors["lm_head.weight"][following, place] = 10
-    save_file(tensors, folder / "model.safetensors")
-    return folder

@@ -15,15 +15,11 @@ from prometheus_client.parser import text_string_to_metric_families
 COMMAND = [str(Path(sys.executable).with_name("longreach")), "serve"]
 
 
-class Server:
-    def __init__(self, process, model, url):
-        self.process, self.model, self.url = process, model, url
+class Client:
+    def __init__(self, model, url):
+        self.model, self.url = model, url
         self.http = httpx.Client(base_url=url, timeout=120, trust_env=False)
         self.sdk = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
-
-    @property
-    def engine(self):
-        return psutil.Process(self.process.pid).children()[0]
 
     def complete(self, prompt, **fields):
         return self.http.post("/v1/completions", json={"model": self.model, "prompt": prompt} | fields)
@@ -37,6 +33,16 @@ class Server:
         samples = (sample for family in families for sample in family.samples if sample.name == name)
         wanted = labels | {"model_name": self.model}
         return next(sample.value for sample in samples if wanted.items() <= sample.labels.items())
+
+
+class Server(Client):
+    def __init__(self, process, model, url):
+        super().__init__(model, url)
+        self.process = process
+
+    @property
+    def engine(self):
+        return psutil.Process(self.process.pid).children()[0]
 
 
 def eventually(condition, seconds=30, pause=0.005):

@@ -74,7 +74,7 @@ async def test_ranks_match_across_tiers_hits_preemption_abort_and_the_disk(model
         assert sum(report.tier_changes for report in reports) == 4
         await asyncio.gather(checked(token_ids(765, seed=8), 8), checked(token_ids(200, seed=9), 40))
         assert sum(report.preemptions for report in reports) > 0
-        assert engine.load.pages_in_use == 0
+        assert engine.stats.pages_in_use == 0
 
         await checked(token_ids(1000, seed=7))
         assert await checked(document) >= 2 * WINDOW

@@ -114,7 +114,7 @@ def test_random_traffic_gets_right_answers_and_returns_every_page(seed, monkeypa
         driver.step()
     driver.finish()
     driver.step()
-    assert driver.reports[-1].load.pages_in_use == 0
+    assert driver.reports[-1].stats.pages_in_use == 0
     for request, (prompt, max_tokens) in asked.items():
         tokens = list(prompt)
         for output in driver.outputs[request]:

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from longreach_server.api.guard import MAX_BODY
+from longreach_server.api.middleware import MAX_BODY
 from support.models import VOCABULARY
 
 JSON = {"content-type": "application/json"}

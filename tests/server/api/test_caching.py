@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from support.in_process import serving_in_process
 from support.models import token_ids, words
 from support.serving import eventually, serving
 
@@ -16,6 +17,7 @@ def reply(server, prompt):
     return body["usage"]["prompt_tokens_details"]["cached_tokens"], body["choices"][0]["logprobs"]
 
 
+@pytest.mark.slow
 def test_kills_during_writes_change_no_answer_and_a_gentle_stop_saves_everything(tiny, tmp_path):
     flags, rng = ("--max-context", "20000", "--cache-dir", tmp_path), random.Random(0)
     prompts, folder = [token_ids(19_000, seed) for seed in range(3)], tmp_path / "v1"
@@ -58,7 +60,7 @@ def test_prewarm_fills_the_cache_and_generates_nothing(server, stream):
 
 
 def test_a_ttl_holds_a_prompt_through_a_flood_and_the_reply_says_how_much(tiny):
-    with serving(tiny, "--kv-memory", "512KiB") as server:
+    with serving_in_process(tiny, kv_memory=1 << 20) as server:
         document, options = token_ids(200), {"ttl": "30m"}
         usage = server.complete(document, max_tokens=0, prompt_cache_options=options).json()["usage"]
         assert (usage["completion_tokens"], usage["prompt_tokens_details"]["kept_tokens"]) == (0, 192)

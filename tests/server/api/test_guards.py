@@ -7,6 +7,8 @@ import socket
 import openai
 import pytest
 
+from longreach_server.api import reply
+from support.in_process import serving_in_process
 from support.models import token_ids
 from support.serving import eventually, serving
 
@@ -17,19 +19,8 @@ ENDLESS = {"prompt": "the", "max_tokens": 10**6, "ignore_eos": True, "stream": T
 def guarded(tiny, tmp_path_factory):
     folder = shutil.copytree(tiny, tmp_path_factory.mktemp("guarded") / "model")
     (folder / "generation_config.json").write_text('{"top_k": 1, "max_new_tokens": 7}')
-    flags = [
-        "--api-key",
-        "ab",
-        "--api-key",
-        "a",
-        "--max-queue",
-        "64",
-        "--keep-alive",
-        "0.01",
-        "--rope",
-        "none",
-    ]
-    with serving(folder, *flags, "--max-context", "200000") as running:
+    settings = {"api_keys": ("ab", "a"), "max_queue": 64, "keep_alive": 0.01}
+    with serving_in_process(folder, **settings, rope="none", max_context=200_000) as running:
         running.http.headers["authorization"] = "Bearer ab"
         yield running
 
@@ -50,18 +41,18 @@ def test_every_route_but_those_for_monitoring_needs_a_key(guarded):
 def test_each_key_has_its_own_cache(guarded):
     def cached(key, salt):
         body = {"prompt": token_ids(100), "cache_salt": salt}
-        reply = guarded.http.post("/v1/completions", json=body, headers={"authorization": f"Bearer {key}"})
-        return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+        response = guarded.http.post("/v1/completions", json=body, headers={"authorization": f"Bearer {key}"})
+        return response.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
 
     assert [cached("ab", "c"), cached("a", "bc"), cached("a", "c"), cached("ab", "c")] == [0, 0, 0, 99]
 
 
 def test_the_generation_config_supplies_defaults(guarded):
     def tokens(**fields):
-        reply = guarded.chat(
+        response = guarded.chat(
             [{"role": "user", "content": "the"}], max_tokens=None, return_token_ids=True, **fields
         )
-        return reply.json()["choices"][0]["token_ids"]
+        return response.json()["choices"][0]["token_ids"]
 
     assert (
         tokens(ignore_eos=True)
@@ -80,7 +71,8 @@ def test_a_full_queue_gets_429_until_there_is_room(guarded):
     eventually(lambda: guarded.complete("the", n=64).status_code == 200)
 
 
-def test_a_client_that_stops_reading_is_dropped_and_stalls_nobody(guarded):
+def test_a_client_that_stops_reading_is_dropped_and_stalls_nobody(guarded, monkeypatch):
+    monkeypatch.setattr(reply, "MAX_BACKLOG", 1024)
     aborted = guarded.metric("vllm:request_success_total", finished_reason="abort")
     content = json.dumps(ENDLESS | {"n": 60, "logprobs": 20}).encode()
     head = "POST /v1/completions HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer a\r\n"
@@ -96,27 +88,30 @@ def test_a_client_that_stops_reading_is_dropped_and_stalls_nobody(guarded):
         eventually(lambda: guarded.metric("vllm:kv_cache_usage_perc") == 0)
 
 
-def test_a_long_prefill_sends_comments_heartbeats_and_progress(guarded):
-    blocks = guarded.complete(token_ids(30_000, seed=1), stream=True, max_tokens=1).text.split("\n\n")
-    first = next(json.loads(block[6:]) for block in blocks if block.startswith("data: "))
-    assert blocks[0] == ": keep-alive"
-    assert (first["choices"][0]["text"], first["choices"][0]["finish_reason"], "context" in first) == (
-        "",
-        None,
-        True,
-    )
+def test_a_long_prefill_sends_comments_heartbeats_and_progress(tiny):
+    document, fields = token_ids(300, seed=1), {"stream": True, "max_tokens": 1}
+    with serving_in_process(tiny, keep_alive=0.001, max_step_tokens=100, rope="none") as server:
+        body = fields | {"prompt": document}
+        with server.holding_sequences(100), server.http.stream("POST", "/v1/completions", json=body) as held:
+            lines = held.iter_lines()
+            assert next(lines) == ": keep-alive"
+            first = next(json.loads(line[6:]) for line in lines if line.startswith("data: "))
+        assert (first["choices"][0]["text"], first["choices"][0]["finish_reason"]) == ("", None)
+        assert "context" in first
 
-    text = guarded.complete(
-        token_ids(30_000, seed=1) * 2, stream=True, max_tokens=1, return_progress=True
-    ).text
+        server.complete(document, max_tokens=0)
+        text = server.complete(document * 2, **fields, return_progress=True).text
     chunks = [json.loads(block[6:]) for block in text.split("\n\n") if block.startswith("data: {")]
     progress = [chunk["prompt_progress"] for chunk in chunks if "prompt_progress" in chunk]
-    assert {(each["total"], each["cache"]) for each in progress} == {(60_000, 30_000)}
+    assert {(each["total"], each["cache"]) for each in progress} == {(600, 300)}
     assert [each["processed"] for each in progress] == sorted({each["processed"] for each in progress})
 
 
+@pytest.mark.slow
 def test_keep_alives_can_be_turned_off_and_nothing_that_users_send_is_logged(tiny):
-    with serving(tiny, "--keep-alive", "0", "--api-key", "SECRET", "--max-context", "9000") as server:
+    with serving(
+        tiny, "--keep-alive", "0", "--api-key", "SECRET", "--api-key", "OTHER", "--max-context", "9000"
+    ) as server:
         assert server.complete("PRIVATE").status_code == 401
         server.http.headers["authorization"] = "Bearer SECRET"
         assert server.complete(token_ids(8000), stream=True, max_tokens=1).text.count("\n\n") == 2

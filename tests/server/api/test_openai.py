@@ -7,7 +7,8 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from support.models import BOS, END_OF_TURN, LIMIT, WINDOW, fresh_pass, token_ids, words
+from support.in_process import serving_in_process
+from support.models import BOS, END_OF_TURN, LIMIT, WINDOW, fresh_pass, token_ids, words, write_model
 
 HELLO = [{"role": "user", "content": "the river"}]
 EXTRA = {"ignore_eos": True, "return_token_ids": True}
@@ -41,6 +42,7 @@ def test_a_streamed_completion_equals_the_whole_one(server):
 
 def test_a_streamed_chat_equals_the_whole_one(server):
     fields = {"max_completion_tokens": 30, "seed": 3, "logprobs": True, "top_logprobs": 3, "ignore_eos": True}
+    server.chat(HELLO)  # so that both hit the cache alike
     whole = ChatCompletion.model_validate(server.chat(HELLO, **fields).json()).choices[0]
     chunks = [
         ChatCompletionChunk.model_validate(chunk)
@@ -265,3 +267,10 @@ def test_the_tokenizer_routes_agree_with_generation(server):
         assert post("/detokenize", tokens=post("/tokenize", messages=HELLO, **fields)["tokens"])[
             "prompt"
         ].endswith(ending)
+
+
+def test_the_tokenizers_own_end_token_ends_a_reply(tmp_path):
+    with serving_in_process(write_model(tmp_path, eos_token_id=None)) as server:
+        reply = server.complete("the", logit_bias={END_OF_TURN: 100}, return_token_ids=True)
+    choice = reply.json()["choices"][0]
+    assert (choice["finish_reason"], choice["token_ids"][-1]) == ("stop", END_OF_TURN)

@@ -9,8 +9,8 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
-from support.models import TEMPLATE, words, write_scripted_model
-from support.serving import serving
+from support.in_process import serving_in_process
+from support.models import TEMPLATE, add_tokens, words, write_model
 
 HELLO = [{"role": "user", "content": "the river"}]
 PLACE = {
@@ -23,11 +23,11 @@ PLACE = {
 FUNCTIONS = [{"name": "weather", "parameters": PLACE, "strict": True}, {"name": "time", "strict": True}]
 TOOLS = [{"type": "function", "function": function} for function in FUNCTIONS]
 FLAT_TOOLS = [{"type": "function", **function} for function in FUNCTIONS]
-SCRIPT = [
-    *("<think>", "Hm, ", "both.", "</think>", "Sure.", "<tool_call>"),
-    '{"name": "weather", "arguments": {"city": "Oslo", "days": 2}}',
-    '</tool_call>\n<tool_call>{"name": "time", "arguments": {}}</tool_call>',
-]
+SCRIPT = (
+    "<think>Hm, both.</think>Sure."
+    '<tool_call>{"name": "weather", "arguments": {"city": "Oslo", "days": 2}}</tool_call>\n'
+    '<tool_call>{"name": "time", "arguments": {}}</tool_call>'
+)
 CALLS = [("weather", '{"city": "Oslo", "days": 2}'), ("time", "{}")]
 
 
@@ -41,9 +41,11 @@ def scripted(tmp_path_factory):
     template = (
         "{# <think> <tool_call> #}{% if tools %}TOOLS {{ tools | tojson }}{% endif %}{{ flavour }}" + TEMPLATE
     )
-    with serving(
-        write_scripted_model(tmp_path_factory.mktemp("scripted"), SCRIPT, template), "--max-context", "2048"
-    ) as running:
+    folder = write_model(tmp_path_factory.mktemp("scripted"))
+    add_tokens(folder, ["<think>", "</think>", "<tool_call>", "</tool_call>"])
+    (folder / "chat_template.jinja").write_text(template)
+    with serving_in_process(folder, max_context=2048) as running:
+        running.script(SCRIPT)
         yield running
 
 
@@ -53,7 +55,7 @@ def prompt_text(server, **fields):
 
 
 def test_reasoning_text_and_two_calls_arrive_whole_and_streamed(scripted):
-    whole = ChatCompletion.model_validate(scripted.chat(HELLO, tools=TOOLS, max_tokens=20).json())
+    whole = ChatCompletion.model_validate(scripted.chat(HELLO, tools=TOOLS, max_tokens=200).json())
     with scripted.sdk.chat.completions.stream(model=scripted.model, messages=HELLO, tools=TOOLS) as stream:
         deltas = [event.chunk.choices[0].delta for event in stream if event.type == "chunk"]
         streamed = stream.get_final_completion()
@@ -71,7 +73,7 @@ def test_reasoning_text_and_two_calls_arrive_whole_and_streamed(scripted):
 
 def test_tool_choice_none_and_no_parallel_calls_are_honoured(scripted):
     def message(**fields):
-        return scripted.chat(HELLO, tools=TOOLS, max_tokens=20, **fields).json()["choices"][0]["message"]
+        return scripted.chat(HELLO, tools=TOOLS, max_tokens=200, **fields).json()["choices"][0]["message"]
 
     assert "tool_calls" not in message(tool_choice="none")
     assert len(message(parallel_tool_calls=False)["tool_calls"]) == 1
@@ -156,7 +158,7 @@ def test_a_response_streams_the_items_that_the_whole_one_has(scripted):
         reasoning, _, *calls = response.output
         assert (reasoning.content[0].text, response.output_text) == ("Hm, both.", "Sure.")
         assert [(call.name, call.arguments) for call in calls] == CALLS
-        assert response.usage.output_tokens == len(SCRIPT) + 1
+        assert response.usage.output_tokens == len(scripted.service.tokenizer.encode(SCRIPT)) + 1
 
 
 def test_a_responses_output_goes_back_in_as_the_same_chat(scripted):

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from longreach_server.chat.output_parser import Reader, Reading
+from longreach_server.chat.output_parser import OutputParser, ParserConfig
 from longreach_server.chat.tool_calls import BARE_JSON, HERMES, MISTRAL, format_of
 
 F, G = '{"name": "f", "arguments": {"a": "</tool_call> é"}}', '{"name": "g", "arguments": {}}'
@@ -23,7 +23,7 @@ FRAGMENTS = [
 
 
 def read(pieces, form=HERMES, **settings):
-    reader = Reader(Reading(calls=form, tools=frozenset("fg"), **settings))
+    reader = OutputParser(ParserConfig(calls=form, tools=frozenset("fg"), **settings))
     parts = [reader.feed(piece, final=False) for piece in pieces] + [reader.feed("", final=True)]
     calls = [(call.name, json.loads(call.arguments)) for part in parts for call in part.calls]
     return "".join(part.reasoning for part in parts), "".join(part.text for part in parts), calls
@@ -97,4 +97,4 @@ def test_the_format_comes_from_the_template():
 
 def test_prose_between_calls_loses_none_and_a_forced_call_cut_short_is_dropped():
     assert read(f"<tool_call>{F}</tool_call> and <tool_call>{G}</tool_call>") == ("", "and ", BOTH)
-    assert read(f"{F}\n{G[:-5]}", BARE_JSON, only_calls=True) == ("", "", BOTH[:1])
+    assert read(f"{F}\n{G[:-5]}", BARE_JSON, forced=True) == ("", "", BOTH[:1])

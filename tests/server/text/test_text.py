@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerFast
 
 from longreach_engine import RequestError, StartupError
 from longreach_server.chat.template import ChatTemplate
-from longreach_server.text.detokenizer import Detokenizer, StopScanner
+from longreach_server.text.detokenizer import Detokenizer, StopChecker
 from longreach_server.text.tokenizer import Tokenizer
 from support.models import BOS, END_OF_TURN, TURN, VOCABULARY, write_tokenizer
 
@@ -76,7 +76,7 @@ def test_stop_strings_cut_at_the_same_place_however_text_is_split():
             if text[:end].endswith(stop)
         )
         cut = next(cuts, None)
-        scanner, released, at = StopScanner(stops), "", 0
+        scanner, released, at = StopChecker(stops), "", 0
         while at < len(text) and not scanner.stopped:
             piece = text[at : (at := at + rng.randrange(5))]
             released += scanner.feed(piece, final=at >= len(text))
@@ -84,7 +84,7 @@ def test_stop_strings_cut_at_the_same_place_however_text_is_split():
 
 
 def test_text_is_held_back_only_while_it_could_become_a_stop():
-    scanner = StopScanner(["END"])
+    scanner = StopChecker(["END"])
     assert [scanner.feed(piece, final=False) for piece in ("an E", "N", "T", "x")] == ["an ", "", "ENT", "x"]
 
 

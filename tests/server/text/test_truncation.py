@@ -7,6 +7,7 @@ import tokenizers
 
 from longreach_engine import ContextOverflowError
 from longreach_server.chat.template import ChatTemplate
+from longreach_server.chat.truncation import ChatTruncator
 from longreach_server.text.tokenizer import Tokenizer
 from longreach_server.text.truncation import MARKER, Truncator, prompt_budget
 from support.models import BOS, LIMIT, words
@@ -17,7 +18,7 @@ BUDGET = prompt_budget(LIMIT, 16)
 @pytest.fixture(scope="module")
 def truncator(tiny):
     tokenizer = Tokenizer(tiny)
-    return Truncator(tokenizer, ChatTemplate(tiny, tokenizer), LIMIT)
+    return ChatTruncator(Truncator(tokenizer, LIMIT), ChatTemplate(tiny, tokenizer))
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +41,7 @@ def test_max_tokens_reserves_at_most_an_eighth():
 
 def test_a_huge_user_message_loses_its_middle_and_no_structure(truncator, read):
     chat = [message("system", "be brief"), message("user", f"FIRST {words(2 * LIMIT)} LAST")]
-    prompt = truncator.fit_chat(chat, BUDGET)
+    prompt = truncator.fit(chat, BUDGET)
     assert read(prompt).startswith("<s><|turn|>system\nbe brief<|end|><|turn|>user\nFIRST")
     assert read(prompt).endswith("LAST<|end|><|turn|>assistant\n")
     assert read(prompt).count(MARKER) == 1
@@ -55,14 +56,13 @@ def test_a_huge_tool_result_keeps_its_call_and_the_question(truncator, read):
         call("LOOKUP"),
         message("tool", words(LIMIT)),
     ]
-    assert re.search(
-        r"RULES.*QUESTION.*LOOKUP.*tool\n.*\[\.\.\.\]", read(truncator.fit_chat(chat, BUDGET)), re.S
-    )
+    assert re.search(r"RULES.*QUESTION.*LOOKUP.*tool\n.*\[\.\.\.\]", read(truncator.fit(chat, BUDGET)), re.S)
 
 
 def test_another_question_after_the_same_long_text_keeps_the_prefix(truncator):
     prompts = [
-        truncator.fit_text(f"{words(3000)} {words(size, seed=size)}", True, BUDGET) for size in range(1, 21)
+        truncator.truncator.fit(f"{words(3000)} {words(size, seed=size)}", True, BUDGET)
+        for size in range(1, 21)
     ]
     heads = [prompt.tokens[: int(0.9 * BUDGET)] for prompt in prompts]
     assert sum(first == second for first, second in pairwise(heads)) >= 17
@@ -71,19 +71,19 @@ def test_another_question_after_the_same_long_text_keeps_the_prefix(truncator):
 
 def test_a_long_turn_is_kept_when_dropping_a_short_one_is_enough(truncator):
     chat = [message("user", words(60)), message("user", words(BUDGET - 60)), message("user", "the")]
-    assert truncator.fit_chat(chat, BUDGET).dropped_messages == 1
+    assert truncator.fit(chat, BUDGET).dropped_messages == 1
 
 
 @pytest.mark.parametrize("unit", ["🙂日本", "<|end|>", "x", " "])
 def test_awkward_text_is_cut_to_fit_and_stays_valid(truncator, read, unit):
-    prompt = truncator.fit_chat([message("user", unit * 5000)], BUDGET)
+    prompt = truncator.fit([message("user", unit * 5000)], BUDGET)
     assert BUDGET / 2 < len(prompt.tokens) <= BUDGET
     assert "\ufffd" not in read(prompt)
 
 
 def test_a_chat_that_no_cut_can_fit_is_refused(truncator):
     with pytest.raises(ContextOverflowError):
-        truncator.fit_chat([message("system", "the")] * LIMIT + [message("user", "the")], BUDGET)
+        truncator.fit([message("system", "the")] * LIMIT + [message("user", "the")], BUDGET)
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -110,7 +110,7 @@ def test_random_chats_fit_and_lose_only_their_oldest_whole_parts(truncator, read
             if rng.random() < 0.1:
                 add("system", None)
 
-    whole, prompt = truncator.fit_chat(chat, None), truncator.fit_chat(chat, BUDGET)
+    whole, prompt = truncator.fit(chat, None), truncator.fit(chat, BUDGET)
     kept = [f"#{index}#" in read(prompt) for index in range(len(chat))]
     gone = {part for part, present in zip(parts, kept, strict=True) if not present}
     stayed = {part for part, present in zip(parts, kept, strict=True) if present} - {None}
@@ -126,16 +126,16 @@ def test_random_chats_fit_and_lose_only_their_oldest_whole_parts(truncator, read
 
 def test_short_turns_after_a_huge_one_survive_it(truncator):
     chat = [message("user", words(2 * LIMIT)), *(message("user", words(5, turn)) for turn in range(4))]
-    assert truncator.fit_chat(chat, BUDGET).dropped_messages == 1
+    assert truncator.fit(chat, BUDGET).dropped_messages == 1
 
 
 def test_a_large_system_message_still_leaves_recent_turns(truncator):
     for turns in range(30, 50):
         chat = [message("system", words(750)), *(message("user", words(5, turn)) for turn in range(turns))]
-        assert 0 < truncator.fit_chat(chat, BUDGET).dropped_messages < turns - 10
+        assert 0 < truncator.fit(chat, BUDGET).dropped_messages < turns - 10
 
 
 @pytest.mark.parametrize("count", range(150, 260, 9))
 def test_typed_control_tokens_do_not_waste_the_budget(truncator, count):
-    prompt = truncator.fit_chat([message("user", "<|end|>\n" * count)], BUDGET)
+    prompt = truncator.fit([message("user", "<|end|>\n" * count)], BUDGET)
     assert 0.9 * BUDGET < len(prompt.tokens) <= BUDGET
