@@ -1,9 +1,9 @@
 """Frozen settings: what the user chose, and what the checkpoint fixes."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import cached_property
-from typing import Literal, get_args
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from longreach_engine.errors import StartupError
 
@@ -27,63 +27,91 @@ def pages_for(tokens: int, page_size: int = PAGE_SIZE) -> int:
 
 
 @dataclass(frozen=True)
-class EngineConfig:
-    """The engine's settings. None means that the engine chooses."""
+class Flag:
+    """In a dataclass field's `Annotated` type, this makes the field a command-line flag.
 
-    model: str  # a name on the Hugging Face hub, or a folder
-    device: Device = "auto"
-    dtype: DType = "auto"
-    kernels: KernelChoice = "auto"
-    threads: int | None = None
-    max_context: int | None = None  # the limit: tokens of prompt and reply together
-    rope: RopeChoice = "dynamic-ntk"
-    rope_factor: float | None = None
-    rope_base: float | None = None  # in place of the checkpoint's rope_theta
-    kv_memory: int | None = None  # bytes
-    kv_dtype: KVType = "auto"
-    host_cache: int | None = None  # bytes
-    cache_dir: str | None = None
-    cache_size: int | None = None  # bytes
-    step_time: float = 0.15  # seconds that a step aims to take while prompts are being read
-    max_step_tokens: int | None = None  # bounds the memory of activations
-    max_running: int = 256  # sequences that hold pages at once
-    adapter: str | None = None  # the folder of a PEFT adapter
-    context_parallel: int = 1  # ranks that share each sequence's KV
-    tensor_parallel: int = 1  # ranks that share each layer
-    quantize: Quantization = "none"  # of the weights
-    speculation: Speculation = "lookup"
+    The field gives the flag its name, type and default. A `tuple[X, ...]` can be repeated, and a `dict`
+    is given as JSON. `longreach_cli.commands.flags` builds the command.
+    """
+
+    help: str | None = None
+    name: str | None = None  # with underscores, if it differs from the field's
+    positional: bool = False
+    min: float | None = None  # only the command line checks these two
+    max: float | None = None
+    byte_size: bool = False  # whether it is written as 512MiB or 4GB
+    shown_default: str | None = None  # what `--help` calls the default
+    listed_after: str | None = None  # the flag that it follows in `--help`, if not the field before it
+
+
+@dataclass(frozen=True)
+class AtLeast:
+    """In the `Annotated` type of an `EngineConfig` field: the smallest valid value."""
+
+    minimum: float
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """The engine's settings, and with them its flags of `longreach serve`. None lets the engine choose."""
+
+    model: Annotated[str, Flag("A Hugging Face name, or a folder.", positional=True)]
+    _: KW_ONLY
+    adapter: Annotated[str | None, Flag("The folder of a PEFT adapter to merge.")] = None
+
+    # Execution
+    device: Annotated[Device, Flag("Where the model runs.")] = "auto"
+    dtype: Annotated[DType, Flag("The type of weights and KV; auto is bfloat16.")] = "auto"
+    quantize: Annotated[Quantization, Flag("Keep weights in 8 bits, for quicker decoding.")] = "none"
+    speculation: Annotated[Speculation, Flag("Whether to guess tokens from the context.")] = "lookup"
+    kernels: Annotated[KernelChoice, Flag("auto takes the fastest that can run.")] = "auto"
+    threads: Annotated[
+        int | None, AtLeast(1), Flag("CPU threads for each rank.", shown_default="its share of the cores")
+    ] = None
+    context_parallel: Annotated[int, AtLeast(1), Flag("Ranks that share each sequence's KV.")] = 1
+    tensor_parallel: Annotated[int, AtLeast(1), Flag("Ranks that share each layer's weights.")] = 1
+
+    # Context length and RoPE scaling
+    max_context: Annotated[
+        int | None, AtLeast(2), Flag("The limit on prompt plus reply.", shown_default="what the rule reaches")
+    ] = None
+    rope: Annotated[RopeChoice, Flag("The position rule past the window.")] = "dynamic-ntk"
+    rope_factor: Annotated[
+        float | None, AtLeast(1), Flag("How much the rule scales.", shown_default="by the rule")
+    ] = None
+    rope_base: Annotated[  # in place of the checkpoint's rope_theta
+        float | None, AtLeast(2), Flag("RoPE's base.", shown_default="the checkpoint's")
+    ] = None
+
+    # The KV cache. Sizes are in bytes.
+    kv_memory: Annotated[
+        int | None,
+        AtLeast(1),
+        Flag("Memory for KV, such as 4GiB.", byte_size=True, shown_default="from what is free"),
+    ] = None
+    kv_dtype: Annotated[KVType, Flag("int8 holds nearly twice the tokens.")] = "auto"
+    host_cache: Annotated[
+        int | None,
+        AtLeast(1),
+        Flag("Host memory for KV, beneath a GPU.", byte_size=True, shown_default="none"),
+    ] = None
+    cache_dir: Annotated[str | None, Flag("A folder where KV outlives eviction and restarts.")] = None
+    cache_size: Annotated[
+        int | None,
+        AtLeast(1),
+        Flag("The most that the folder may hold.", byte_size=True, shown_default="16GiB"),
+    ] = None
+
+    # Scheduling
+    step_time: Annotated[  # this sizes the chunks of chunked prefill
+        float, AtLeast(0.001), Flag("Seconds that a step aims to take while it reads prompts.")
+    ] = 0.15
+    max_step_tokens: Annotated[int | None, AtLeast(1)] = None  # vLLM's max_num_batched_tokens
+    max_running: Annotated[int, AtLeast(1)] = 256  # vLLM's max_num_seqs
 
     def __post_init__(self) -> None:
-        choices = {
-            "device": Device,
-            "dtype": DType,
-            "kernels": KernelChoice,
-            "rope": RopeChoice,
-            "kv_dtype": KVType,
-            "quantize": Quantization,
-            "speculation": Speculation,
-        }
-        for name, choice in choices.items():
-            if getattr(self, name) not in get_args(choice):
-                raise StartupError(f"{name} is {getattr(self, name)!r}; use one of {get_args(choice)}.")
-        floors = {
-            "threads": 1,
-            "max_context": 2,
-            "rope_factor": 1,
-            "rope_base": 2,
-            "kv_memory": 1,
-            "host_cache": 1,
-            "cache_size": 1,
-            "step_time": 0.001,
-            "max_step_tokens": 1,
-            "max_running": 1,
-            "context_parallel": 1,
-            "tensor_parallel": 1,
-        }
-        for name, floor in floors.items():
-            value = getattr(self, name)
-            if value is not None and not floor <= value < math.inf:
-                raise StartupError(f"{name} is {value}; use a finite value of at least {floor}.")
+        for field in fields(self):
+            _check_field(field.name, field.type, getattr(self, field.name))
         if self.cache_size and not self.cache_dir:
             raise StartupError("--cache-size bounds the disk cache, which needs --cache-dir.")
         if self.rope in ("none", "grouped") and self.rope_factor is not None:
@@ -103,8 +131,18 @@ class EngineConfig:
         return PAGE_SIZE * self.context_parallel
 
     def weight_size(self, unquantized: float) -> float:
-        """In bytes."""
+        """Bytes per weight, given how many it takes without quantization."""
         return unquantized if self.quantize == "none" else 1
+
+
+def _check_field(name: str, annotation: Any, value: Any) -> None:
+    """Hold a value to the `Literal` or the `AtLeast` in its field's `Annotated` type."""
+    value_type, *metadata = get_args(annotation) if get_origin(annotation) is Annotated else [annotation]
+    if get_origin(value_type) is Literal and value not in get_args(value_type):
+        raise StartupError(f"{name} is {value!r}; use one of {get_args(value_type)}.")
+    for bound in metadata:
+        if isinstance(bound, AtLeast) and value is not None and not bound.minimum <= value < math.inf:
+            raise StartupError(f"{name} is {value}; use a finite value of at least {bound.minimum}.")
 
 
 @dataclass(frozen=True)

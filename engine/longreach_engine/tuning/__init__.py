@@ -1,1 +1,1 @@
-"""Teaching a model a longer window, after LongLoRA (arXiv 2309.12307). Needs the `finetune` extra."""
+"""Fine-tuning for a longer window, following LongLoRA (arXiv 2309.12307). Needs the `finetune` extra."""

@@ -1,1 +1,1 @@
-"""Answering a question about more text than a model can read at once."""
+"""`longreach ask`: map-reduce question answering over more text than the model's window holds."""

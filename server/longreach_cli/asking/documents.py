@@ -1,13 +1,13 @@
-"""Several files as one text, in which any stretch knows its file and lines."""
+"""The user's files joined into one text, with a way back from any span to its file and lines."""
 
 import re
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from itertools import accumulate
 
-Span = tuple[int, int]  # of characters
+Span = tuple[int, int]  # the start and stop of a slice of `Documents.text`
 
-_BETWEEN = "\n\n"
+_SEPARATOR = "\n\n"
 
 
 @dataclass(frozen=True)
@@ -17,27 +17,35 @@ class Excerpt:
     text: str
 
     @property
-    def place(self) -> str:
+    def location(self) -> str:
         first, last = self.lines
         return f"{self.file}, line {first}" if first == last else f"{self.file}, lines {first}-{last}"
 
+    @property
+    def one_line(self) -> str:
+        return " ".join(self.text.split())
 
-class Shelf:
-    def __init__(self, files: dict[str, str]) -> None:
-        self.text, self._names = _BETWEEN.join(files.values()), list(files)
-        self._starts = [0, *accumulate(len(text) + len(_BETWEEN) for text in files.values())]
-        self._line_ends = [match.start() for match in re.finditer("\n", self.text)]
+
+class Documents:
+    def __init__(self, texts_by_file: dict[str, str]) -> None:
+        self.text = _SEPARATOR.join(texts_by_file.values())
+        self._files = list(texts_by_file)
+        self._file_starts = [0, *accumulate(len(text) + len(_SEPARATOR) for text in texts_by_file.values())]
+        self._newlines = [match.start() for match in re.finditer("\n", self.text)]
 
     def excerpts(self, span: Span) -> list[Excerpt]:
-        """One for each file that has more than white space in the span."""
-        found = []
-        for index in range(bisect_right(self._starts, span[0]) - 1, bisect_left(self._starts, span[1])):
-            start, stop = max(span[0], self._starts[index]), min(span[1], self._starts[index + 1])
+        """One excerpt for each file that has more than white space in the span."""
+        first_file = bisect_right(self._file_starts, span[0]) - 1
+        stop_file = bisect_left(self._file_starts, span[1])
+        excerpts = []
+        for file in range(first_file, stop_file):
+            start, stop = max(span[0], self._file_starts[file]), min(span[1], self._file_starts[file + 1])
             if text := self.text[start:stop].rstrip():
-                first = self._line(index, start + len(text) - len(text.lstrip()))
-                lines = first, self._line(index, start + len(text) - 1)
-                found.append(Excerpt(self._names[index], lines, text.lstrip("\n")))
-        return found
+                leading_space = len(text) - len(text.lstrip())
+                lines = self._line_at(file, start + leading_space), self._line_at(file, start + len(text) - 1)
+                excerpts.append(Excerpt(self._files[file], lines, text.lstrip("\n")))
+        return excerpts
 
-    def _line(self, file: int, position: int) -> int:
-        return 1 + bisect_left(self._line_ends, position) - bisect_left(self._line_ends, self._starts[file])
+    def _line_at(self, file: int, position: int) -> int:
+        lines_in_earlier_files = bisect_left(self._newlines, self._file_starts[file])
+        return 1 + bisect_left(self._newlines, position) - lines_in_earlier_files

@@ -1,1 +1,1 @@
-"""`longreach eval`: what a model, behind any OpenAI-style URL, can find in a long prompt."""
+"""`longreach eval`: needle in a haystack, RULER-style tasks and perplexity, over HTTP."""

@@ -1,62 +1,88 @@
-"""The text that facts are hidden in, cut to a length in tokens."""
+"""The haystack: filler text, cut to a length in tokens, with facts inserted into it."""
 
 import random
 import re
 from collections.abc import Callable
+from typing import NamedTuple
 
-from longreach_cli.http_client import CommandError, Remote
+from longreach_cli.errors import CommandError
 
-CHARACTERS_PER_TOKEN = 8  # ample for any text: how much to set aside for a passage
+MAX_CHARACTERS_PER_TOKEN = 8  # an upper bound for any ordinary text
 
-_ENDS = re.compile(r"[.!?](?=\s)|。"), re.compile(r"(?=\s)|$")  # of a sentence, and of a word
-_SEARCH = 400  # characters in which to look for one
-_SAMPLE = 2000  # characters whose tokens give the first estimate
-_CLAUSES = (
+_SENTENCE_END, _WORD_END = re.compile(r"[.!?](?=\s)|。"), re.compile(r"(?=\s)|$")
+_BOUNDARY_SEARCH_CHARACTERS = 400
+_PROBE_CHARACTERS = 2000  # the first prefix whose tokens are counted
+_MAX_FIT_ATTEMPTS = 12
+
+# A generated sentence has one phrase from each row.
+_PHRASES = (
     ("The baker", "A neighbour", "The old ferryman", "Her cousin", "The teacher", "A stranger", "The miller"),
     ("carried", "mended", "forgot", "painted", "sold", "looked for", "borrowed", "talked about"),
     ("a wooden chair", "the blue door", "two baskets", "an empty cart", "the long ladder", "a heavy coat"),
     ("near the bridge", "in the yard", "behind the school", "on the hill", "at the market", "by the well"),
     ("before noon", "after the rain", "that winter", "the next morning", "as the bells rang", "once again"),
 )
+_SENTENCE_CHARACTERS = 50  # a little under a generated sentence's mean
 
 
-def passage(text: str | None, tokens: int, rng: random.Random) -> str:
-    """More than enough text for `tokens`: generated, or the user's from a random place."""
-    size = tokens * CHARACTERS_PER_TOKEN
+class Fact(NamedTuple):
+    depth: float  # where it goes in the haystack, from 0 to 1
+    text: str
+
+
+def sample_passage(text: str | None, tokens: int, rng: random.Random) -> str:
+    """More than `tokens` tokens from a random place in the text, or of generated sentences."""
+    characters = tokens * MAX_CHARACTERS_PER_TOKEN
     if text is None:
-        return " ".join(" ".join(map(rng.choice, _CLAUSES)) + "." for _ in range(size // 50 + 1))
-    start = rng.randrange(max(len(text) - size, 1))
-    return text[start : start + size]
+        sentences = characters // _SENTENCE_CHARACTERS + 1
+        return " ".join(" ".join(map(rng.choice, _PHRASES)) + "." for _ in range(sentences))
+    start = rng.randrange(max(len(text) - characters, 1))
+    return text[start : start + characters]
 
 
-def plant(text: str, facts: list[tuple[float, str]]) -> str:
-    """Put each fact at its depth, from 0 to 1, after a sentence if one ends near, or else a word."""
-    parts, done = [], 0
+def insert_facts(text: str, facts: list[Fact]) -> str:
+    parts, copied = [], 0
     for depth, fact in sorted(facts):
-        at = max(int(depth * len(text)), done)
-        ends = (pattern.search(text, at, at + _SEARCH) for pattern in _ENDS)
-        at = next((end.end() for end in ends if end), at)
-        parts += [text[done:at], f" {fact}"]
-        done = at
-    return "".join([*parts, text[done:]])
+        position = _next_boundary(text, max(int(depth * len(text)), copied))
+        parts += [text[copied:position], f" {fact}"]
+        copied = position
+    return "".join([*parts, text[copied:]])
 
 
-def fit(remote: Remote, text: str, tokens: int, build: Callable[[str], str]) -> str:
-    """The start of `text` for which `build` gives at most `tokens` tokens, and within 1% of that."""
-    bare = remote.count(build(text[:1]))
-    if bare >= tokens:
+def _next_boundary(text: str, position: int) -> int:
+    """The end of a sentence if one is near, or else the end of a word."""
+    for pattern in (_SENTENCE_END, _WORD_END):
+        if match := pattern.search(text, position, position + _BOUNDARY_SEARCH_CHARACTERS):
+            return match.end()
+    return position
+
+
+def cut_to_tokens(text: str, max_tokens: int, count_tokens: Callable[[str], int]) -> str:
+    """A prefix of the text whose prompt has at most `max_tokens` tokens, and is within 1% of that.
+
+    `count_tokens` gives the length of the prompt that holds a prefix. The search approaches from below,
+    since a server may refuse a longer prompt.
+    """
+    overhead = count_tokens(text[:1])
+    if overhead >= max_tokens:
         raise CommandError("A length is too short to hold the facts and a question. Choose longer ones.")
-    size, aim, before = min(_SAMPLE, tokens - bare), 0.9, (0, 0)  # from below: a longer prompt may be refused
-    for _ in range(12):
-        count = remote.count(build(text[:size]))
-        if min(0.99 * tokens, tokens - 8) <= count <= tokens:
-            return text[:size]
-        if size > before[0] + _SAMPLE and count <= before[1]:
-            raise CommandError(f"The server reads no more than {count:,} tokens. Choose shorter lengths.")
-        if count < tokens and size >= len(text):
+    min_tokens = min(0.99 * max_tokens, max_tokens - 8)
+    characters = min(_PROBE_CHARACTERS, max_tokens - overhead)
+    previous_characters = previous_tokens = 0
+    for attempt in range(_MAX_FIT_ATTEMPTS):
+        tokens = count_tokens(text[:characters])
+        if min_tokens <= tokens <= max_tokens:
+            return text[:characters]
+        server_truncates = characters > previous_characters + _PROBE_CHARACTERS and tokens <= previous_tokens
+        if server_truncates:
+            raise CommandError(f"The server reads no more than {tokens:,} tokens. Choose shorter lengths.")
+        if tokens < max_tokens and characters >= len(text):
             raise CommandError(
-                f"The text gives {count:,} tokens, and a prompt needs {tokens:,}. Use a longer one."
+                f"The text gives {tokens:,} tokens, and a prompt needs {max_tokens:,}. Use a longer one."
             )
-        goal, before = min(aim * tokens, tokens - 4), (size, count)
-        size, aim = min(max(int(size * (goal - bare) / max(count - bare, 1)), 1), len(text)), 0.995
-    raise CommandError(f"No part of the text came to {tokens:,} tokens. Try another --seed.")
+        previous_characters, previous_tokens = characters, tokens
+        target_fill = 0.9 if attempt == 0 else 0.995  # the first estimate rests on a short probe
+        target = min(target_fill * max_tokens, max_tokens - 4)
+        estimate = int(characters * (target - overhead) / max(tokens - overhead, 1))
+        characters = min(max(estimate, 1), len(text))
+    raise CommandError(f"No part of the text came to {max_tokens:,} tokens. Try another --seed.")

@@ -1,97 +1,126 @@
-"""What is hidden in a haystack, what is asked, and what counts as right."""
+"""The retrieval tasks: which facts go in a haystack, what is asked, and how a reply is scored."""
 
 import random
 import re
 import string
 from dataclasses import dataclass
+from itertools import pairwise
 
-from longreach_cli.evaluation.haystack import CHARACTERS_PER_TOKEN
+from longreach_cli.evaluation.haystack import MAX_CHARACTERS_PER_TOKEN, Fact
 
-THINGS = (
+KEYS = (
     *("anchor", "banana", "candle", "castle", "comet", "copper", "desert", "dolphin", "falcon", "forest"),
     *("glacier", "hammer", "harbor", "island", "jacket", "kettle", "lantern", "marble", "meadow", "orchid"),
     *("pepper", "pillow", "rabbit", "rocket", "saddle", "temple", "tiger", "tunnel", "velvet", "violin"),
     *("walnut", "zebra"),
 )
-_CODE = r"\d+"
+_TOKENS_PER_ANSWER = 8
+_CHAT_PREAMBLE_TOKENS = 32  # a chat model gets no answer prefix, so it writes its own
 
 
 @dataclass(frozen=True)
 class Question:
-    label: str  # its task, or its fact's depth
+    label: str  # its task's name, or its needle's depth
     text: str
-    opening: str  # of the answer
+    answer_prefix: str
     answers: tuple[str, ...]
-    pattern: str = _CODE  # matches whatever in a reply could be an answer
+    answer_pattern: str = r"\d+"  # matches anything in a reply that could be an answer
 
     def max_tokens(self, chat: bool) -> int:
-        return 8 * len(self.answers) + 32 * chat
+        return _TOKENS_PER_ANSWER * len(self.answers) + (_CHAT_PREAMBLE_TOKENS if chat else 0)
 
     def score(self, reply: str) -> float:
-        """The share of answers among the reply's first guesses: listing everything gains nothing."""
-        guesses = list(dict.fromkeys(re.findall(self.pattern, reply)))[: len(self.answers)]
-        return len(set(guesses) & set(self.answers)) / len(self.answers)
+        """Recall among the reply's first candidates, so that listing everything gains nothing."""
+        candidates = list(dict.fromkeys(re.findall(self.answer_pattern, reply)))[: len(self.answers)]
+        return len(set(candidates) & set(self.answers)) / len(self.answers)
 
 
 @dataclass(frozen=True)
-class Puzzle:
-    """Its questions share one haystack, so a server's cache reads that once."""
+class Task:
+    """Questions that share one haystack, so that a server with a prefix cache prefills it once."""
 
-    facts: list[tuple[float, str]]  # each with its depth
+    facts: list[Fact]
     questions: list[Question]
-    own_text: str | None = None  # in place of the haystack
+    haystack: str | None = None  # if the task needs its own in place of the usual filler
 
 
-def _codes(rng: random.Random, count: int) -> list[str]:
+def needle_task(rng: random.Random, count: int) -> Task:
+    """Needle in a haystack, with `count` needles at evenly spaced depths."""
+    depths = [(index + 0.5) / count for index in range(count)]
+    keys, codes = rng.sample(KEYS, count), _random_codes(rng, count)
+    needles = zip(depths, keys, codes, strict=True)
+    return _merge([_needle(f"{depth:.0%}", depth, key, code) for depth, key, code in needles])
+
+
+def ruler_retrieval_task(rng: random.Random) -> Task:
+    """RULER's multi-key, multi-value and variable-tracking tasks, in one haystack."""
+    keys, codes = rng.sample(KEYS, 6), _random_codes(rng, 14)
+    return _merge(
+        [
+            *(_needle("multi-key", rng.random(), keys[index], codes[index]) for index in range(4)),
+            _multi_value(rng, keys[4], codes[4:8]),
+            _multi_value(rng, keys[5], codes[8:12]),
+            _variable_tracking(rng, codes[12]),
+            _variable_tracking(rng, codes[13]),
+        ]
+    )
+
+
+def frequent_words_task(rng: random.Random, tokens: int) -> Task:
+    """RULER's frequent words extraction: invented words in a Zipf distribution, whose first rank is dots."""
+    words = [_invented_word(rng) for _ in range(60)]
+    weights = [rank**-2 for rank in range(1, len(words) + 2)]
+    haystack = " ".join(rng.choices(["...", *words], weights, k=tokens * MAX_CHARACTERS_PER_TOKEN // 4))
+    question = Question(
+        "frequent-words",
+        "Leaving out the dots, which three words occur most often above?",
+        "The three most frequent words are",
+        tuple(words[:3]),
+        answer_pattern="|".join(words),
+    )
+    return Task([], [question], haystack)
+
+
+def _needle(label: str, depth: float, key: str, code: str) -> Task:
+    answer_prefix = f"The secret code for the {key} is"
+    question = Question(label, f"What is the secret code for the {key}?", answer_prefix, (code,))
+    return Task([Fact(depth, f"{answer_prefix} {code}.")], [question])
+
+
+def _multi_value(rng: random.Random, key: str, codes: list[str]) -> Task:
+    facts = [Fact(rng.random(), f"One of the lucky numbers of the {key} is {code}.") for code in codes]
+    question = Question(
+        "multi-value",
+        f"What are all four lucky numbers of the {key}?",
+        f"The four lucky numbers of the {key} are",
+        tuple(codes),
+    )
+    return Task(facts, [question])
+
+
+def _variable_tracking(rng: random.Random, code: str) -> Task:
+    """A chain of four assignments, in the order in which they take effect."""
+    names = ["".join(rng.choices(string.ascii_uppercase, k=5)) for _ in range(4)]
+    assignments = [f"Let {name} = {source}." for source, name in pairwise([code, *names])]
+    depths = sorted(rng.random() for _ in assignments)
+    question = Question(
+        "variable-tracking",
+        f"Which four variables hold {code}, directly or through others?",
+        f"The four variables that hold {code} are",
+        tuple(names),
+        answer_pattern=r"\b[A-Z]{5}\b",
+    )
+    return Task(list(map(Fact, depths, assignments)), [question])
+
+
+def _merge(tasks: list[Task]) -> Task:
+    facts = [fact for task in tasks for fact in task.facts]
+    return Task(facts, [question for task in tasks for question in task.questions])
+
+
+def _random_codes(rng: random.Random, count: int) -> list[str]:
     return [str(code) for code in rng.sample(range(10_000, 100_000), count)]
 
 
-def _secret(label: str, thing: str, code: str) -> tuple[str, Question]:
-    opening = f"The secret code for the {thing} is"
-    return f"{opening} {code}.", Question(
-        label, f"What is the secret code for the {thing}?", opening, (code,)
-    )
-
-
-def needles(rng: random.Random, count: int) -> Puzzle:
-    depths = [(index + 0.5) / count for index in range(count)]
-    labels = (f"{depth:.0%}" for depth in depths)
-    facts, questions = zip(*map(_secret, labels, rng.sample(THINGS, count), _codes(rng, count)), strict=True)
-    return Puzzle(list(zip(depths, facts, strict=True)), list(questions))
-
-
-def planted_tasks(rng: random.Random) -> Puzzle:
-    """RULER's multi-key, multi-value and variable-tracking tasks, in one haystack."""
-    things, codes = rng.sample(THINGS, 6), iter(_codes(rng, 14))
-    secrets = [_secret("multi-key", thing, next(codes)) for thing in things[:4]]
-    facts, questions = [(rng.random(), fact) for fact, _ in secrets], [question for _, question in secrets]
-    for thing in things[4:]:
-        values = tuple(next(codes) for _ in range(4))
-        facts += [(rng.random(), f"One of the lucky numbers of the {thing} is {value}.") for value in values]
-        asked = (
-            f"What are all four lucky numbers of the {thing}?",
-            f"The four lucky numbers of the {thing} are",
-        )
-        questions.append(Question("multi-value", *asked, values))
-    for value in codes:
-        names = ["".join(rng.choices(string.ascii_uppercase, k=5)) for _ in range(4)]
-        steps = [f"Let {name} = {source}." for name, source in zip(names, [value, *names], strict=False)]
-        facts += zip(sorted(rng.random() for _ in steps), steps, strict=True)
-        asked = (
-            f"Which four variables hold {value}, directly or through others?",
-            f"The four variables that hold {value} are",
-        )
-        questions.append(Question("variable-tracking", *asked, tuple(names), r"\b[A-Z]{5}\b"))
-    return Puzzle(facts, questions)
-
-
-def frequent_words(rng: random.Random, tokens: int) -> Puzzle:
-    """Invented words, whose frequencies fall with the square of their rank. Dots take the first rank."""
-    words = ["".join(rng.choice("bdfgklmnprstvz") + rng.choice("aeiou") for _ in range(3)) for _ in range(60)]
-    weights = [rank**-2 for rank in range(1, len(words) + 2)]
-    text = " ".join(rng.choices(["...", *words], weights, k=tokens * CHARACTERS_PER_TOKEN // 4))
-    asked = (
-        "Leaving out the dots, which three words occur most often above?",
-        "The three most frequent words are",
-    )
-    return Puzzle([], [Question("frequent-words", *asked, tuple(words[:3]), "|".join(words))], text)
+def _invented_word(rng: random.Random) -> str:
+    return "".join(rng.choice("bdfgklmnprstvz") + rng.choice("aeiou") for _ in range(3))
