@@ -84,7 +84,7 @@ def _field_setting(field: Field[Any]) -> _Setting:
 
 
 def _build(settings_class: Any, values: dict[str, Any]) -> object:
-    """Typer gives None for an absent flag without a default, and a list for a repeatable one."""
+    """A flag that typer gives as None was absent, so its field keeps the default."""
     arguments = {}
     for setting in map(_field_setting, fields(settings_class)):
         if (value := values.get(setting.flag_name)) is not None:
@@ -105,7 +105,7 @@ def _in_help_order(settings: list[_Setting]) -> list[_Setting]:
 def _typer_parameter(setting: _Setting, env_prefix: str | None) -> inspect.Parameter:
     annotation, default = setting.annotation, setting.default
     if flag := setting.flag:
-        value_type: Any = get_args(annotation)[0]
+        value_type = _without_none(get_args(annotation)[0])
         options: dict[str, Any] = {
             "help": flag.help,
             "min": flag.min,
@@ -115,11 +115,11 @@ def _typer_parameter(setting: _Setting, env_prefix: str | None) -> inspect.Param
         }
         if flag.byte_size:
             options |= {"parser": _parse_byte_size, "metavar": "SIZE"}
-        elif _container_of(value_type) is dict:
-            value_type, default = str | None, None  # typer refuses dict, and leaves the type to the parser
+        elif get_origin(value_type) is dict:
+            value_type, default = str, None  # typer refuses dict, and leaves the type to the parser
             options |= {"parser": _parse_json_object, "metavar": "JSON"}
         elif get_origin(value_type) is tuple:
-            value_type, default = list[get_args(value_type)[0]] | None, None  # type: ignore[misc]
+            value_type, default = list[get_args(value_type)[0]], None  # type: ignore[misc]
         declare = typer.Argument if flag.positional else typer.Option
         annotation = Annotated[value_type, declare(**options)]
     return inspect.Parameter(
@@ -127,9 +127,9 @@ def _typer_parameter(setting: _Setting, env_prefix: str | None) -> inspect.Param
     )
 
 
-def _container_of(value_type: Any) -> Any:
-    """`dict` for both `dict[K, V]` and `dict[K, V] | None`."""
-    return get_origin(get_args(value_type)[0] if isinstance(value_type, UnionType) else value_type)
+def _without_none(value_type: Any) -> Any:
+    """`X`, given either `X` or `X | None`."""
+    return get_args(value_type)[0] if isinstance(value_type, UnionType) else value_type
 
 
 def _parse_byte_size(text: str) -> int:

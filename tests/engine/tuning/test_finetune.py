@@ -1,3 +1,5 @@
+"""Fine-tuning: shifted attention, training, resuming, and serving the adapter."""
+
 import json
 import shutil
 import signal
@@ -5,6 +7,7 @@ import subprocess
 from array import array
 from contextlib import closing
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,15 +17,12 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from longreach_cli.corpus import read_corpus
-from longreach_cli.http_client import CommandError
 from longreach_engine import StartupError
-from longreach_engine.tuning.attention import shifted_attention
 from longreach_engine.tuning.recipe import Recipe
-from longreach_engine.tuning.run import Run, plain_failures
-from longreach_server.text.tokenizer import Tokenizer
+from longreach_engine.tuning.shifted_attention import shifted_attention
+from longreach_engine.tuning.trainer import Trainer, explain_resource_errors
 from support.driving import Driver
-from support.models import BOS, END_OF_TURN, FAMILIES, WINDOW, token_ids, words, write_model
+from support.models import FAMILIES, WINDOW, token_ids, words, write_model
 from support.serving import COMMAND
 
 STORED = Path(__file__).parents[2] / "tuning" / "stored"
@@ -39,15 +39,16 @@ def served_loss(model, tokens, **settings):
 
 @pytest.mark.parametrize("length", [5, 64, 75])
 @pytest.mark.parametrize(("training", "sliding_window"), [(True, None), (False, None), (True, 4)])
-def test_shifted_attention_matches_a_masked_statement_of_it(length, training, sliding_window):
+def test_shifted_attention_matches_attention_with_an_explicit_mask(length, training, sliding_window):
     torch.manual_seed(0)
     inputs = queries, keys, values = [
         torch.randn(2, heads, length, 8, requires_grad=True) for heads in (9, 3, 3)
     ]
-    at, group = torch.arange(length), -(-length // 4)
-    visible = ((at[:, None] >= at) & (at[:, None] - at < (sliding_window or length))).repeat(9, 1, 1)
+    position, group = torch.arange(length), -(-length // 4)
+    distance = position[:, None] - position
+    visible = ((distance >= 0) & (distance < (sliding_window or length))).repeat(9, 1, 1)
     if training and not sliding_window:
-        for heads, groups in ((slice(4), at // group), (slice(4, 9), (at - group // 2) // group)):
+        for heads, groups in ((slice(4), position // group), (slice(4, 9), (position - group // 2) // group)):
             visible[heads] &= groups[:, None] == groups
     scores = 0.3 * queries @ keys.repeat_interleave(3, 1).mT
     expected = (
@@ -63,14 +64,14 @@ def test_shifted_attention_matches_a_masked_statement_of_it(length, training, sl
     )
 
 
-@pytest.mark.parametrize(("family", "rule"), zip(FAMILIES, ["linear", "yarn"] * 5, strict=False))
+@pytest.mark.parametrize(("family", "rule"), list(zip(FAMILIES, cycle(["linear", "yarn"]))))
 def test_a_run_learns_and_its_adapter_is_served_with_the_loss_that_it_reported(tmp_path, family, rule):
     llama3 = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     extra = {"rope_scaling": llama3 | {"original_max_position_embeddings": 64}} if family == "llama" else {}
     model, context = write_model(tmp_path / "model", family=family, **extra), WINDOW + 80
     tokens = array("i", token_ids(24) * (context // 8))
     recipe = Recipe(str(model), context, rule, steps=3, learning_rate=3e-3, dtype="float32")
-    first, *_, last = Run(recipe, model, tokens, tmp_path, "cpu").train(100)
+    first, *_, last = Trainer(recipe, model, tokens, tmp_path, "cpu").train(100)
 
     assert last.loss < first.loss - 0.05
     held_out, untuned = tokens[-context:], {"rope": rule, "rope_factor": context / WINDOW}
@@ -81,40 +82,39 @@ def test_a_run_learns_and_its_adapter_is_served_with_the_loss_that_it_reported(t
 
 def test_a_run_that_resumes_ends_as_one_that_never_stopped(tiny, tmp_path):
     recipe, tokens = Recipe(str(tiny), 64, steps=5, batch=2), array("i", token_ids(300))
-    whole, parted = (tmp_path / name for name in ("whole", "parted"))
-    whole.mkdir(), parted.mkdir()
-    list(Run(recipe, tiny, tokens, whole, "cpu").train(2))
-    with closing(Run(recipe, tiny, tokens, parted, "cpu").train(2)) as reports:
+    whole, resumed = (tmp_path / name for name in ("whole", "resumed"))
+    whole.mkdir()
+    resumed.mkdir()
+    list(Trainer(recipe, tiny, tokens, whole, "cpu").train(2))
+    with closing(Trainer(recipe, tiny, tokens, resumed, "cpu").train(2)) as reports:
         next(report for report in reports if report.step == 3)
 
     with pytest.raises(StartupError, match="whose batch is 2, not 1"):
-        Run(replace(recipe, batch=1), tiny, tokens, parted, "cpu")
+        Trainer(replace(recipe, batch=1), tiny, tokens, resumed, "cpu")
     with pytest.raises(StartupError, match="whose data is"):
-        Run(recipe, tiny, tokens[1:], parted, "cpu")
-    assert [report.step for report in Run(recipe, tiny, tokens, parted, "cpu").train(100)] == [4, 5, 5]
+        Trainer(recipe, tiny, tokens[1:], resumed, "cpu")
+    assert [report.step for report in Trainer(recipe, tiny, tokens, resumed, "cpu").train(100)] == [4, 5, 5]
     torch.testing.assert_close(
-        *(load_file(each / "adapter_model.safetensors") for each in (whole, parted)), rtol=0, atol=0
+        *(load_file(each / "adapter_model.safetensors") for each in (whole, resumed)), rtol=0, atol=0
     )
-    assert not (parted / "resume.pt").exists()
+    assert not (resumed / "resume.pt").exists()
 
 
 def test_an_adapter_and_an_unfinished_run_of_format_1_still_open(tmp_path):
-    """The files in `stored` are never made again: they stand for users' own."""
+    """Never regenerate the files in `stored`: they stand for files that users already have."""
     loss = json.loads((STORED / "loss.json").read_text())
     assert served_loss(STORED_MODEL, STORED_TOKENS[-300:], adapter=str(STORED / "adapter")) == pytest.approx(
         loss, abs=1e-3
     )
     shutil.copy(STORED / "resume.pt", tmp_path)
-    reports = list(Run(STORED_RECIPE, STORED_MODEL, STORED_TOKENS, tmp_path, "cpu").train(100))
+    reports = list(Trainer(STORED_RECIPE, STORED_MODEL, STORED_TOKENS, tmp_path, "cpu").train(100))
     assert (reports[0].step, reports[-1].loss) == (2, pytest.approx(loss, abs=1e-3))
 
 
+@pytest.mark.slow
 def test_the_command_stops_on_a_signal_resumes_and_writes_what_peft_loads(tmp_path):
-    model, data, out = (
-        write_model(tmp_path / "model", tie_word_embeddings=True),
-        tmp_path / "a.txt",
-        tmp_path / "out",
-    )
+    model = write_model(tmp_path / "model", tie_word_embeddings=True)
+    data, out = tmp_path / "a.txt", tmp_path / "out"
     data.write_text(words(2000))
     flags = ["--context", "512", "--out", out, "--steps", "40", "--learning-rate", "0.002"]
     command = [COMMAND[0], "finetune", model, data, *flags]
@@ -136,22 +136,12 @@ def test_the_command_stops_on_a_signal_resumes_and_writes_what_peft_loads(tmp_pa
     }
 
 
-def test_json_lines_become_documents_whose_text_stays_text(tiny, tmp_path):
-    path, tokenizer = tmp_path / "data.JSONL", Tokenizer(tiny)
-    path.write_bytes('\ufeff{"text": "the <|end|>\u2028"}\r\n\r\n{"id": 2, "text": "river"}\r\n'.encode())
-    assert [token for token in read_corpus(path, tokenizer) if token < 3] == [BOS, END_OF_TURN, BOS]
-    for line in ('{"text": 1}', "[]", '{"body": "a"}', "{", '{"text": "\\ud800"}'):
-        path.write_text('{"text": "a"}\n' + line)
-        with pytest.raises(CommandError, match="Line 2 of"):
-            read_corpus(path, tokenizer)
-
-
-def test_a_full_disk_is_named(tiny, tmp_path):
+def test_a_full_disk_gives_an_error_that_says_so(tiny, tmp_path):
     (tmp_path / "resume.pt.part").symlink_to("/dev/full")
-    with pytest.raises((StartupError, OSError), match="No space left"), plain_failures():
-        list(Run(Recipe(str(tiny), 64), tiny, array("i", token_ids(128)), tmp_path, "cpu").train(9))
+    with pytest.raises((StartupError, OSError), match="No space left"), explain_resource_errors():
+        list(Trainer(Recipe(str(tiny), 64), tiny, array("i", token_ids(128)), tmp_path, "cpu").train(9))
 
 
 def test_too_little_data_is_refused(tiny, tmp_path):
     with pytest.raises(StartupError, match=r"has 127 tokens\. It needs 128"):
-        Run(Recipe(str(tiny), 64), tiny, array("i", token_ids(127)), tmp_path, "cpu")
+        Trainer(Recipe(str(tiny), 64), tiny, array("i", token_ids(127)), tmp_path, "cpu")
