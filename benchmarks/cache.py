@@ -1,8 +1,9 @@
-"""What the cache's disk level and 8-bit KV are worth, over HTTP. It starts its own servers.
+"""Measure the prefix cache's index, its disk level and 8-bit KV. It starts its own servers.
 
 python benchmarks/cache.py [MODEL]
 """
 
+import math
 import os
 import sys
 import tempfile
@@ -11,75 +12,102 @@ from array import array
 from pathlib import Path
 from statistics import median
 
-from harness import SMALL, ask, prompt_of, serving
+from harness import SMALL_MODEL, complete_greedily, random_tokens, serving
 from longreach_engine.cache.levels import LowerLevels
 from longreach_engine.cache.prefix import PrefixCache
 
-MODEL = sys.argv[1] if sys.argv[1:] else SMALL
-LONG = "--max-context", "32768", "--kv-memory", "2GiB", "--keep-alive", "0"
+PROMPT_LENGTHS = 7000, 30_000
+LONG_CONTEXT_FLAGS = "--max-context", "32768", "--kv-memory", "2GiB", "--keep-alive", "0"
+DOCUMENT_TOKENS, QUESTION_TOKENS = 1000, 8
+OVERSUBSCRIPTION = 10  # the documents' tokens over what the KV cache holds
 
 
-def forget_files(folder: str) -> None:
-    """So that the disk is read, and not the system's copy of it."""
-    os.sync()
-    for path in Path(folder).glob("*/*"):
-        with path.open() as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def restarts_and_int8(folder: str) -> None:
-    prompts = [prompt_of(7000), prompt_of(30_000)]
-    with serving(MODEL, *LONG, "--cache-dir", folder) as server:
-        cold = [ask(server, prompt, 8) for prompt in prompts]
-    for source in ("the system's file cache", "the disk"):
-        if source == "the disk":
-            forget_files(folder)
-        with serving(MODEL, *LONG, "--cache-dir", folder) as server:
-            for prompt, (before, _, expected, _) in zip(prompts, cold, strict=True):
-                after, _, logprobs, _ = ask(server, prompt, 8)
-                assert logprobs == expected
-                print(
-                    f"{len(prompt):,} from {source}: {after:.2f} s, cold {before:.1f}, {before / after:.0f}x"
-                )
-    with (
-        serving(MODEL, *LONG, "--cache-dir", folder) as plain,
-        serving(MODEL, *LONG, "--kv-dtype", "int8") as small,
-    ):
-        print(f"30,000 tokens, cold, in int8: {ask(small, prompts[1], 2)[0]:.1f} s")
-        ask(plain, prompts[1], 2)
-        rounds = [[ask(server, prompts[1], 48)[1] for server in (plain, small)] for _ in range(5)]
-    usual, quantized = map(median, zip(*rounds, strict=True))
-    print(f"Decode at 30,000: int8 {quantized:.1f} tok/s against {usual:.1f}, {quantized / usual:.2f}x")
-
-
-def second_pass(folder: str) -> None:
-    with serving(MODEL, "--kv-memory", "48MiB", "--cache-dir", folder) as server:
-        held = server.get("/v1/models").json()["data"][0]["max_model_len"]
-        documents = [prompt_of(1000) for _ in range(-(-10 * held // 1000))]
-        for document in documents:
-            ask(server, document + prompt_of(8), 2)
-        cached = sum(ask(server, document + prompt_of(8), 2)[3] for document in documents)
-    print(
-        f"{len(documents)} texts, memory for {held:,} tokens: {cached / 1008 / len(documents):.1%} hit again"
-    )
-
-
-def index_cost() -> None:
-    """A hit and a miss, each of 2,000 tokens, on a full pool."""
+def index_overhead() -> None:
+    """Time one miss and one hit, each of 2,000 tokens, when every page is in use."""
+    timed_rounds = 500
     for pages in (1000, 100_000):
-        cache, tokens, times = PrefixCache(pages, "model", LowerLevels(None)), array("i", prompt_of(2000)), []
-        for tokens[0] in range(pages // 30 + 500):
+        cache = PrefixCache(pages, "model", LowerLevels(None))
+        tokens, seconds = array("i", random_tokens(2000)), []
+        rounds_to_fill = pages // 30
+        for round_index in range(rounds_to_fill + timed_rounds):
+            tokens[0] = round_index  # makes every page's hash new
             started = time.perf_counter()
             for page_table in (cache.new_page_table(tokens, 1, ()), cache.new_page_table(tokens, 1, ())):
                 cache.allocate(page_table, cache.match(page_table))
                 cache.publish(page_table, len(tokens))
                 cache.free(page_table, len(tokens))
-            times.append(time.perf_counter() - started)
-        print(f"The index with {pages:,} pages: {1e6 * median(times[-500:]):.0f} us")
+            seconds.append(time.perf_counter() - started)
+        print(f"The index with {pages:,} pages: {1e6 * median(seconds[-timed_rounds:]):.0f} us")
+
+
+def hit_rate_beyond_memory(model: str, cache_dir: str) -> None:
+    """Ask about far more documents than memory holds, and then ask about each again."""
+    with serving(model, "--kv-memory", "48MiB", "--cache-dir", cache_dir) as server:
+        capacity = server.http.get("/v1/models").json()["data"][0]["max_model_len"]
+        count = math.ceil(OVERSUBSCRIPTION * capacity / DOCUMENT_TOKENS)
+        documents = [random_tokens(DOCUMENT_TOKENS) for _ in range(count)]
+
+        def ask_about_each() -> int:
+            prompts = (document + random_tokens(QUESTION_TOKENS) for document in documents)
+            return sum(complete_greedily(server, prompt, 2).cached_tokens for prompt in prompts)
+
+        ask_about_each()
+        hit_rate = ask_about_each() / (count * (DOCUMENT_TOKENS + QUESTION_TOKENS))
+    print(f"{count} documents, KV cache of {capacity:,} tokens: second-pass hit rate {hit_rate:.1%}")
+
+
+def ttft_after_restart(model: str, cache_dir: str, prompts: list[list[int]]) -> None:
+    flags = *LONG_CONTEXT_FLAGS, "--cache-dir", cache_dir
+    with serving(model, *flags) as server:
+        cold_runs = [complete_greedily(server, prompt, 8) for prompt in prompts]
+    for source in ("the OS page cache", "the disk"):
+        if source == "the disk":
+            drop_from_os_page_cache(cache_dir)
+        with serving(model, *flags) as server:
+            for prompt, cold in zip(prompts, cold_runs, strict=True):
+                warm = complete_greedily(server, prompt, 8)
+                assert warm.logprobs == cold.logprobs
+                print(
+                    f"TTFT of {len(prompt):,} from {source}: {warm.ttft:.2f} s, "
+                    f"cold {cold.ttft:.1f}, {cold.ttft / warm.ttft:.0f}x"
+                )
+
+
+def drop_from_os_page_cache(cache_dir: str) -> None:
+    os.sync()
+    for path in Path(cache_dir).glob("*/*"):
+        with path.open() as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def decode_with_int8_kv(model: str, cache_dir: str, prompt: list[int]) -> None:
+    """`cache_dir` already holds the prompt, which saves the baseline its prefill."""
+    with (
+        serving(model, *LONG_CONTEXT_FLAGS, "--cache-dir", cache_dir) as baseline,
+        serving(model, *LONG_CONTEXT_FLAGS, "--kv-dtype", "int8") as quantized,
+    ):
+        print(f"TTFT of {len(prompt):,}, cold, in int8: {complete_greedily(quantized, prompt, 2).ttft:.1f} s")
+        complete_greedily(baseline, prompt, 2)
+        rounds = [
+            [complete_greedily(server, prompt, 48).decode_rate for server in (baseline, quantized)]
+            for _ in range(5)
+        ]
+    baseline_rate, int8_rate = map(median, zip(*rounds, strict=True))
+    print(
+        f"Decode at {len(prompt):,}: int8 {int8_rate:.1f} tok/s against {baseline_rate:.1f}, "
+        f"{int8_rate / baseline_rate:.2f}x"
+    )
+
+
+def main(model: str = SMALL_MODEL) -> None:
+    index_overhead()
+    with tempfile.TemporaryDirectory() as cache_dir:
+        hit_rate_beyond_memory(model, cache_dir)
+    with tempfile.TemporaryDirectory() as cache_dir:
+        prompts = [random_tokens(length) for length in PROMPT_LENGTHS]
+        ttft_after_restart(model, cache_dir, prompts)
+        decode_with_int8_kv(model, cache_dir, prompts[-1])
 
 
 if __name__ == "__main__":
-    index_cost()
-    for measure in (second_pass, restarts_and_int8):
-        with tempfile.TemporaryDirectory() as name:
-            measure(name)
+    main(*sys.argv[1:])

@@ -1,4 +1,4 @@
-"""Everything that users call, at three sizes, each ten times the last. It starts its own server.
+"""Time every interface at a base size, and at 10 and 100 times that. It starts its own server.
 
 python benchmarks/sweep.py TEXT
 
@@ -14,89 +14,91 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import httpx
-
-from harness import COMMAND, SMALL, prompt_of, serving
+from harness import COMMAND, SMALL_MODEL, Server, random_tokens, serving
 from longreach_engine import Engine, EngineConfig, Sampling
 
-TEXT = Path(sys.argv[1]).read_text("utf-8-sig")
+SCALES = 1, 10, 100
+CHARACTERS_PER_TOKEN = 4
+
+Call = Callable[[], object]
 
 
-def passage(tokens: int) -> str:
-    """About that many, and new to every cache."""
-    text = TEXT * (1 + 8 * tokens // len(TEXT))
-    start = random.randrange(len(text) - 4 * tokens)
-    return f"{random.random()} {text[start : start + 4 * tokens]}"
-
-
-def row(work: str, least: int, prepare: Callable[[int], Callable[[], object]]) -> None:
+def print_row(name: str, base_size: int, prepare: Callable[[int], Call]) -> None:
+    """`prepare` takes a size, and returns the call to time."""
     cells = []
-    for size in (least, 10 * least, 100 * least):
-        call, started = prepare(size), time.perf_counter()
+    for scale in SCALES:
+        call = prepare(scale * base_size)
+        started = time.perf_counter()
         call()
         cells.append(f"{time.perf_counter() - started:.3f} s")
-    print("|", " | ".join([work, f"{least:,}", *cells]), "|", flush=True)
+    print("|", " | ".join([name, f"{base_size:,}", *cells]), "|", flush=True)
 
 
-def over_http(server: httpx.Client) -> None:
-    def post(path: str, **body: object) -> Callable[[], object]:
-        return lambda: server.post(path, json=body).raise_for_status()
+def uncached_passage(text: str, tokens: int) -> str:
+    """About that many tokens of the text, after a random number that makes the prefix cache miss."""
+    characters = CHARACTERS_PER_TOKEN * tokens
+    repeated = text * (1 + 2 * characters // len(text))
+    start = random.randrange(len(repeated) - characters)
+    return f"{random.random()} {repeated[start : start + characters]}"
 
-    def again(call: Callable[[], object]) -> Callable[[], object]:
-        call()
-        return call
+
+def warmed(call: Call) -> Call:
+    call()
+    return call
+
+
+def sweep_http(server: Server, text: str) -> None:
+    passage = partial(uncached_passage, text)
 
     def turns(tokens: int) -> list[dict[str, str]]:
-        return [
-            {"role": ("user", "assistant")[at % 2], "content": passage(25)} for at in range(tokens // 30 | 1)
-        ]
+        count = tokens // 30 | 1  # odd, so that the user speaks last
+        return [{"role": ("user", "assistant")[turn % 2], "content": passage(25)} for turn in range(count)]
 
-    def command(*words: str, text: str = "") -> Callable[[], object]:
-        line = [COMMAND, *words, "--url", str(server.base_url)]
-        return partial(subprocess.run, line, input=text.encode(), capture_output=True, check=True)
+    def post(path: str, **body: object) -> Call:
+        return lambda: server.http.post(path, json=body).raise_for_status()
+
+    def command(*arguments: str, stdin: str = "") -> Call:
+        line = [COMMAND, *arguments, "--url", server.url]
+        return partial(subprocess.run, line, input=stdin.encode(), capture_output=True, check=True)
 
     completion = partial(post, "/v1/completions", max_tokens=1)
     chat = partial(post, "/v1/chat/completions", max_tokens=1)
-    row("Completions, cold", 60, lambda size: completion(prompt=passage(size)))
-    row("Chat in short turns, cached", 60, lambda size: again(chat(messages=turns(size))))
-    row(
-        "Responses, cached",
-        60,
-        lambda size: again(post("/v1/responses", input=turns(size), max_output_tokens=1)),
-    )
-    row("Scoring a prompt", 20, lambda size: completion(prompt=passage(size), echo=True, logprobs=5))
-    row(
-        "A streamed reply",
-        6,
-        lambda size: chat(messages=turns(1), max_tokens=size, stream=True, ignore_eos=True),
-    )
-    row(
-        "Choices of 16 tokens",
-        1,
-        lambda size: chat(messages=turns(1), max_tokens=16, n=size, ignore_eos=True),
-    )
-    row("/tokenize", 10_000, lambda size: post("/tokenize", prompt=passage(size)))
-    row("/detokenize", 10_000, lambda size: post("/detokenize", tokens=prompt_of(size)))
-    row("`ask`", 300, lambda size: command("ask", "Who is Jane?", text=passage(size)))
-    row("`eval perplexity`", 64, lambda size: command("eval", "perplexity", "--lengths", str(size)))
+    long_chat = partial(chat, ignore_eos=True)
+    response = partial(post, "/v1/responses", max_output_tokens=1)
+    print_row("Completions, cold", 60, lambda size: completion(prompt=passage(size)))
+    print_row("Chat in short turns, cached", 60, lambda size: warmed(chat(messages=turns(size))))
+    print_row("Responses, cached", 60, lambda size: warmed(response(input=turns(size))))
+    print_row("Prompt logprobs", 20, lambda size: completion(prompt=passage(size), echo=True, logprobs=5))
+    print_row("A streamed reply", 6, lambda size: long_chat(messages=turns(1), max_tokens=size, stream=True))
+    print_row("Choices of 16 tokens", 1, lambda size: long_chat(messages=turns(1), max_tokens=16, n=size))
+    print_row("`/tokenize`", 10_000, lambda size: post("/tokenize", prompt=passage(size)))
+    print_row("`/detokenize`", 10_000, lambda size: post("/detokenize", tokens=random_tokens(size)))
+    print_row("`ask`", 300, lambda size: command("ask", "Who is Jane?", stdin=passage(size)))
+    print_row("`eval perplexity`", 64, lambda size: command("eval", "perplexity", "--lengths", str(size)))
 
 
-def in_python() -> None:
-    async def read(prompt: list[int]) -> None:
-        async for _ in engine.generate(prompt, Sampling(1)):
+def sweep_engine() -> None:
+    engine = Engine(EngineConfig(SMALL_MODEL))
+
+    async def prefill(prompt: list[int]) -> None:
+        async for _ in engine.generate(prompt, Sampling(max_tokens=1)):
             pass
 
     with asyncio.Runner() as loop:
-        engine = Engine(EngineConfig(SMALL))
         loop.run(engine.__aenter__())
-        row("`Engine.generate`, cold", 60, lambda size: partial(loop.run, read(prompt_of(size))))
+        print_row("`Engine.generate`, cold", 60, lambda size: partial(loop.run, prefill(random_tokens(size))))
         loop.run(engine.__aexit__())
 
 
-if __name__ == "__main__":
-    print("| Work | Least size | Time | At 10x | At 100x |\n|---|---|---|---|---|")
-    in_python()  # this also compiles the kernels
+def main(path: str) -> None:
+    text = Path(path).read_text("utf-8-sig")
+    print("| Work | Base size | Time | At 10x | At 100x |\n|---|---|---|---|---|")
+    sweep_engine()  # this also compiles the kernels, so that start-up is timed without that
     started = time.perf_counter()
-    with serving(SMALL) as running:
+    with serving(SMALL_MODEL) as server:
         print(f"| Start-up | | {time.perf_counter() - started:.1f} s | | |")
-        over_http(running)
+        sweep_http(server, text)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -59,7 +59,7 @@ def test_flags_and_variables_set_fields_of_each_type():
         ("--template-kwargs", "{", "not a JSON object"),
         ("--template-kwargs", "[]", "not a JSON object"),
         ("--kv-memory", "much", "not a size"),
-        ("--retries", "0", "not in the range"),
+        ("--retries", "0", "Invalid value for '--retries'"),
         ("--not-a-flag", "1", "No such option"),
     ],
 )
