@@ -63,7 +63,7 @@ class EngineConfig:
     device: Annotated[Device, Flag("Where the model runs.")] = "auto"
     dtype: Annotated[DType, Flag("The type of weights and KV; auto is bfloat16.")] = "auto"
     quantize: Annotated[Quantization, Flag("Keep weights in 8 bits, for quicker decoding.")] = "none"
-    speculation: Annotated[Speculation, Flag("Whether to guess tokens from the context.")] = "lookup"
+    speculation: Annotated[Speculation, Flag("lookup is n-gram speculative decoding.")] = "lookup"
     kernels: Annotated[KernelChoice, Flag("auto takes the fastest that can run.")] = "auto"
     threads: Annotated[
         int | None, AtLeast(1), Flag("CPU threads for each rank.", shown_default="its share of the cores")
@@ -104,7 +104,7 @@ class EngineConfig:
 
     # Scheduling
     step_time: Annotated[  # this sizes the chunks of chunked prefill
-        float, AtLeast(0.001), Flag("Seconds that a step aims to take while it reads prompts.")
+        float, AtLeast(0.001), Flag("Seconds that a step aims to take during prefill.")
     ] = 0.15
     max_step_tokens: Annotated[int | None, AtLeast(1)] = None  # vLLM's max_num_batched_tokens
     max_running: Annotated[int, AtLeast(1)] = 256  # vLLM's max_num_seqs

@@ -12,7 +12,8 @@ from longreach_engine import Engine, EngineError
 from longreach_server.api import errors, status
 from longreach_server.api.middleware import RequestMiddleware
 from longreach_server.api.openai import chat, completions, models, responses, tokens
-from longreach_server.service import Service, Settings
+from longreach_server.service import Service
+from longreach_server.settings import ServerSettings
 
 _DRAIN_SECONDS = 30
 _IDLE_SECONDS = 75  # longer than clients keep an idle connection, so that they close it first
@@ -41,7 +42,7 @@ def create_server(service: Service) -> uvicorn.Server:
     return uvicorn.Server(config)
 
 
-async def run(settings: Settings, engine: Engine, listener: socket.socket) -> None:
+async def run(settings: ServerSettings, engine: Engine, listener: socket.socket) -> None:
     """Serve until a signal comes or the engine stops."""
     async with engine:
         server = create_server(Service(settings, engine))

@@ -5,18 +5,17 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 from longreach_engine import Engine, RequestError
 from longreach_server.chat.template import ChatTemplate
 from longreach_server.chat.truncation import ChatTruncator
 from longreach_server.metrics import Metrics
 from longreach_server.sampling_defaults import read_sampling_defaults
+from longreach_server.settings import ServerSettings
 from longreach_server.text.tokenizer import Tokenizer
 from longreach_server.text.truncation import Truncator
 
-Truncation = Literal["auto", "disabled"]
 Result = TypeVar("Result")
 
 _HUGE_BODY = 1 << 20  # bytes
@@ -26,17 +25,8 @@ class QueueFullError(Exception):
     """More sequences would be running or waiting than `--max-queue` allows."""
 
 
-@dataclass(frozen=True)
-class Settings:
-    model: str
-    truncation: Truncation
-    api_keys: tuple[str, ...] = field(repr=False)
-    max_queue: int
-    keep_alive: float  # seconds; 0 sends none
-
-
 class Service:
-    def __init__(self, settings: Settings, engine: Engine) -> None:
+    def __init__(self, settings: ServerSettings, engine: Engine) -> None:
         self.settings, self.engine, self.model = settings, engine, settings.model
         self.started = int(time.time())
         self.tokenizer = Tokenizer(engine.info.folder)

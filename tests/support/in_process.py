@@ -24,11 +24,10 @@ from longreach_engine.startup.core import load_core
 from longreach_engine.system import ipc
 from longreach_engine.worker.loop import EngineLoop
 from longreach_server.app import create_server
-from longreach_server.service import Service, Settings
+from longreach_server.service import Service
+from longreach_server.settings import ServerSettings
 from support.driving import TEST_DEFAULTS
 from support.serving import Client
-
-SERVER_DEFAULTS = {"truncation": "auto", "api_keys": (), "max_queue": 1024, "keep_alive": 10}
 
 
 class ScriptedRunner:
@@ -120,9 +119,9 @@ class InProcessServer(Client):
 
 @contextmanager
 def serving_in_process(model, **options):
-    """`options` are fields of the server's `Settings` or of `EngineConfig`."""
-    own = {field.name: options.pop(field.name) for field in fields(Settings) if field.name in options}
-    settings = Settings(str(model), **SERVER_DEFAULTS | own)
+    """`options` are fields of `ServerSettings` or of `EngineConfig`."""
+    own = {field.name: options.pop(field.name) for field in fields(ServerSettings) if field.name in options}
+    settings = ServerSettings(str(model), **own)
     config = EngineConfig(str(model), **TEST_DEFAULTS | {"threads": 1} | options)
     started = Future()
 

@@ -3,13 +3,12 @@
 import errno
 import os
 import socket
-from dataclasses import fields
 
 import uvloop
 
-from longreach_cli.commands.server_settings import ServerSettings
 from longreach_engine import Engine, EngineConfig, StartupError
 from longreach_engine.system.processes import exec_follower_unless_leader
+from longreach_server.settings import ServerSettings
 
 
 def serve(settings: ServerSettings, config: EngineConfig) -> None:
@@ -20,12 +19,8 @@ def serve(settings: ServerSettings, config: EngineConfig) -> None:
         engine = Engine(config)
         # The server is slow to import, so it is imported while the engine's process loads the model.
         from longreach_server.app import run
-        from longreach_server.service import Settings
 
-        service_settings = Settings(
-            **{field.name: getattr(settings, field.name) for field in fields(Settings)}
-        )
-        uvloop.run(run(service_settings, engine, listener))
+        uvloop.run(run(settings, engine, listener))
 
 
 def _listen(host: str, port: int) -> socket.socket:

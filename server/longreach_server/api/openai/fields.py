@@ -12,7 +12,8 @@ from longreach_server.api.context import RequestContext
 from longreach_server.api.schema import Body, Json, JsonObject, Schema, Text, TokenIds, at_most
 from longreach_server.chat.output_parser import ParserConfig
 from longreach_server.generation import Job
-from longreach_server.service import Service, Truncation
+from longreach_server.service import Service
+from longreach_server.settings import Truncation
 from longreach_server.text.truncation import Prompt, keep_last, prompt_budget
 
 MAX_N = 128

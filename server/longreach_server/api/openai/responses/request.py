@@ -15,7 +15,7 @@ from longreach_server.api.openai.conversation import (
     ToolChoice,
 )
 from longreach_server.api.schema import Body, Json, JsonObject, Schema, Text, at_most, list_or_scalar_tag
-from longreach_server.service import Truncation
+from longreach_server.settings import Truncation
 
 # A chat's fields mean the same here, but for those that this API has in another form or lacks.
 _CHAT_ONLY = {"n", "messages", "max_tokens", "max_completion_tokens", "response_format", "reasoning_effort"}
