@@ -10,7 +10,7 @@ import torch
 
 
 def use_triton_interpreter():
-    """In this process and its children. It must be called before anything imports Triton."""
+    """Interpret Triton kernels in this process and its children. Call it before anything imports Triton."""
     folder = Path(__file__).parent / "support" / "interpreter"
     os.environ["TRITON_INTERPRET"] = "1"
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(folder)]))

@@ -1,7 +1,7 @@
-"""Every kernel compiles for real GPUs, fits them, and is never compiled again in mid-service.
+"""Every kernel compiles for real GPUs and fits their shared memory, and no request causes a recompile.
 
-This file is also the script that does the compiling, in a process with no interpreter and a
-stand-in for the driver. The engine's own calls reach the compiler, and only the launch is skipped.
+This file is also the script that compiles them, in a process with no interpreter and a mock CUDA driver.
+The engine's own calls reach the compiler, and only the launch is skipped.
 """
 
 import json
@@ -14,132 +14,186 @@ import tempfile
 from array import array
 from pathlib import Path
 from types import SimpleNamespace
+from typing import NamedTuple
 
+import numpy as np
 import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from longreach_engine import EngineConfig, Sampling
+from longreach_engine.execution.backend import KVCapacity
+from longreach_engine.execution.gpu_backend import GPUBackend
+from longreach_engine.kernels.batch import AttentionMetadata
+from longreach_engine.kernels.interface import KVShard
+from longreach_engine.model.checkpoint.config import read_model_config
+from longreach_engine.model.checkpoint.weights import FileWeights
+from longreach_engine.model.decoder import load_decoder
+from longreach_engine.model.loader import WeightLoader
+from longreach_engine.plan import Chunk, SamplingMetadata
+from longreach_engine.positions.rotary_embedding import RotaryEmbedding
+from longreach_engine.positions.tiers import Tiers
+from support.models import write_model
 
 pytestmark = pytest.mark.slow
 
-QUANTIZED = {("qwen3_moe", "bfloat16"): "int8", ("llama", "float16"): "fp8"}
-SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # for 80, the least that any Ampere card offers
+
+class Case(NamedTuple):
+    capability: int
+    dtype: str
+    head_size: int
+    gqa_group: int
+    family: str
+    rule: str
+    kv_dtype: str
+    quantization: str
 
 
-@pytest.mark.parametrize(
-    ("capability", "dtype", "head_size", "group", "family", "rule"),
-    [
-        (80, "bfloat16", 128, 4, "qwen3_moe", "grouped"),
-        (90, "bfloat16", 128, 4, "llama", "dynamic-ntk"),
-        (80, "float16", 256, 2, "gemma3_text", "grouped"),
-        (90, "float16", 80, 7, "llama", "grouped"),
-    ],
-)
-def test_kernels_compile_once_and_fit(capability, dtype, head_size, group, family, rule):
+CASES = [
+    Case(80, "bfloat16", 128, 4, "qwen3_moe", "grouped", "int8", "int8"),
+    Case(90, "bfloat16", 128, 4, "llama", "dynamic-ntk", "auto", "none"),
+    Case(80, "float16", 256, 2, "gemma3_text", "grouped", "int8", "none"),
+    Case(90, "float16", 80, 7, "llama", "grouped", "int8", "fp8"),
+]
+SHARDED_CASE = CASES[1]
+SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # for 80, the least that any Ampere GPU has
+CAPACITY = KVCapacity(pages=100, limit=6400)
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    """For each case, the variants that each phase compiled. One process runs all, as imports are slow."""
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     env["PYTHONPATH"] = os.pathsep.join(sys.path)
-    command = [sys.executable, __file__, *map(str, (capability, dtype, head_size, group, family, rule))]
-    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    result = subprocess.run([sys.executable, __file__], env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    warm, later = json.loads(result.stdout.splitlines()[-1])
-    assert later == []
-    assert {kernel["name"] for kernel in warm} == {
+    return dict(zip(CASES, json.loads(result.stdout.splitlines()[-1]), strict=True))
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case)))
+def test_kernels_compile_at_start_up_only_and_fit_shared_memory(compiled, case):
+    kernels = compiled[case]["start-up"]
+    assert compiled[case]["serving"] == []
+    expected = {
         "_rms_norm",
-        "_gate",
+        "_activate_and_multiply",
         "_rotate_and_store",
-        "_attend",
-        "_merge",
+        "_paged_attention",
+        "_merge_partials",
         "_sample",
-        *["_multiply_picks"] * (family == "qwen3_moe"),
-        *["_multiply_quantized"] * ((family, dtype) in QUANTIZED),
     }
-    assert max(kernel["shared"] for kernel in warm) <= SHARED_MEMORY[capability]
-    assert all(
-        kernel["tensor_cores"] and kernel["pipelined"] for kernel in warm if kernel["name"] == "_attend"
-    )
+    if case.family == "qwen3_moe":
+        expected.add("_grouped_gemm")
+    if case.quantization != "none":
+        expected.add("_quantized_gemm")
+    assert {kernel["name"] for kernel in kernels} == expected
+    assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[case.capability]
+    attention = [kernel for kernel in kernels if kernel["name"] == "_paged_attention"]
+    assert all(kernel["tensor_cores"] and kernel["pipelined"] for kernel in attention)
 
 
-def compile_in_place_of_launching(capability):
-    """Returns a dictionary that gains an entry for each variant that is compiled."""
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    target, compiled, run = GPUTarget("cuda", capability, 32), {}, triton.JITFunction.run
-    driver = SimpleNamespace(
-        get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
-    )
-    triton.runtime.driver.set_active(driver)
-
-    def compile_only(self, *arguments, grid, warmup, **options):
-        kernel = run(self, *arguments, grid=grid, warmup=True, **options)
-        compiled[kernel.hash] = {
-            "name": kernel.name,
-            "shared": kernel.metadata.shared,
-            "tensor_cores": "mma" in kernel.asm["ptx"],
-            "pipelined": bool(re.search(r"memdesc<[2-9]x\d+x\d+x", kernel.asm["ttgir"])),
-        }
-        if kernel.name == "_sample":
-            arguments[4].zero_()  # the chosen tokens are used as indexes
-
-    triton.JITFunction.run = compile_only
-    return compiled
+def test_one_variant_of_attention_serves_every_kv_shard(compiled):
+    kernels = compiled[SHARDED_CASE]["shards"]
+    assert sorted(kernel["name"] for kernel in kernels) == ["_merge_partials", "_paged_attention"]
 
 
-def main(capability, dtype, head_size, group, family, rule):
-    from longreach_engine.model.assembly import load_decoder
+class CompileOnly:
+    """Replaces the CUDA driver and Triton's launch, and records each variant of a kernel that is used."""
 
-    from longreach_engine import EngineConfig, Sampling
-    from longreach_engine.execution.gpu_backend import GPUBackend
-    from longreach_engine.model.checkpoint.config import read_model_config
-    from longreach_engine.model.checkpoint.weights import FileWeights
-    from longreach_engine.plan import Chunk, SamplingMetadata
-    from longreach_engine.positions.rotary_embedding import RotaryEmbedding
-    from longreach_engine.positions.tiers import Tiers
-    from longreach_engine.startup.capacity import KVCapacity
-    from support.models import write_model
+    def __init__(self):
+        self._target, self._seen, self._new = None, set(), []
+        driver = SimpleNamespace(
+            get_current_device=lambda: self._target.arch,  # Triton keeps a target for each device
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: self._target,
+        )
+        triton.runtime.driver.set_active(driver)
+        run = triton.JITFunction.run
 
-    compiled = compile_in_place_of_launching(int(capability))
+        def compile_only(function, *arguments, grid, warmup, **options):
+            kernel = run(function, *arguments, grid=grid, warmup=True, **options)
+            self._record(kernel)
+            if kernel.name == "_sample":
+                arguments[function.arg_names.index("sampled")].zero_()  # the tokens are used as indices
+
+        triton.JITFunction.run = compile_only
+
+    def start(self, capability):
+        self._target, self._seen = GPUTarget("cuda", capability, 32), set()
+
+    def take_new_variants(self):
+        new, self._new = self._new, []
+        return new
+
+    def _record(self, kernel):
+        if kernel.hash in self._seen:
+            return
+        self._seen.add(kernel.hash)
+        self._new.append(
+            {
+                "name": kernel.name,
+                "shared": kernel.metadata.shared,
+                "tensor_cores": "mma" in kernel.asm["ptx"],
+                "pipelined": bool(re.search(r"memdesc<[2-9]x\d+x\d+x", kernel.asm["ttgir"])),
+            }
+        )
+
+
+def start_engine(case):
     with tempfile.TemporaryDirectory() as name:
         folder = write_model(
             Path(name),
-            family=family,
-            head_dim=int(head_size),
-            num_attention_heads=2 * int(group),
+            family=case.family,
+            head_dim=case.head_size,
+            num_attention_heads=2 * case.gqa_group,
             vocab_size=5001,
             hidden_size=112,
         )
-        model = read_model_config(folder)
-        backend = GPUBackend(
-            EngineConfig(
-                name,
-                max_step_tokens=400,
-                max_running=40,
-                kv_dtype="auto" if group == "4" and family == "llama" else "int8",
-            ),
-            model.shape,
-            "cpu",
-            dtype,
-        )
-        weights, quantization = (
-            FileWeights([folder / "model.safetensors"]),
-            QUANTIZED.get((family, dtype), "none"),
-        )
-        decoder = load_decoder(model, weights, backend.kernels, quantization=quantization)
-    rotary_embedding = RotaryEmbedding(model.rope_configs, Tiers(256, rule), model.shape.head_size, 6400)
-    backend.rehearse(decoder, rotary_embedding)
-    runner = backend.runner(decoder, rotary_embedding, KVCapacity(pages=100, limit=6400))
-    warm = dict(compiled)
+        model, weights = read_model_config(folder), FileWeights([folder / "model.safetensors"])
+        config = EngineConfig(name, max_step_tokens=400, max_running=40, kv_dtype=case.kv_dtype)
+        backend = GPUBackend(config, model.shape, "cpu", case.dtype)
+        decoder = load_decoder(WeightLoader(model, weights, backend.kernels, quantization=case.quantization))
+    rotary_embedding = RotaryEmbedding(
+        model.rope_configs, Tiers(256, case.rule), case.head_size, CAPACITY.limit
+    )
+    backend.profile_run(decoder, rotary_embedding)
+    return backend.build_runner(decoder, rotary_embedding, CAPACITY)
 
-    rng, table = random.Random(0), array("i", range(100))
+
+def serve_random_batches(runner):
+    rng, pages = random.Random(0), array("i", range(CAPACITY.pages))
+    samplings = [SamplingMetadata(Sampling(), 0), SamplingMetadata(Sampling(top_k=9, logprobs=3), 0)]
     for _ in range(60):
-        counts = [1] * rng.choice([0, 1, 3, 16, 37]) + rng.sample([2, 5, 16, 33, 129, 200], rng.randrange(3))
-        draws = [None, *(SamplingMetadata(Sampling(top_k=k, logprobs=n), 0) for k, n in ((0, None), (9, 3)))]
-        chosen = [rng.choice(draws[count == 1 :]) for count in counts]
-        runner.run(
-            [
-                Chunk(index, array("i", [0] * count), rng.randrange(6000), 1, table, draw, draw)
-                for index, (count, draw) in enumerate(zip(counts, chosen, strict=True))
-            ]
-        )
-    print(json.dumps([list(warm.values()), [compiled[key] for key in compiled.keys() - warm.keys()]]))
+        decodes = [1] * rng.choice([0, 1, 3, 16, 37])
+        prefills = rng.sample([2, 5, 16, 33, 129, 200], rng.randrange(3))
+        plan = []
+        for request_id, count in enumerate(decodes + prefills):
+            sampling = rng.choice(samplings if count == 1 else [None, *samplings])
+            tokens, start = array("i", [0] * count), rng.randrange(6000)
+            plan.append(Chunk(request_id, tokens, start, 1, pages, sampling, next_sampling=sampling))
+        runner.run(plan)
+
+
+def attend_to_each_shard(kv_cache, dtype):
+    metadata = AttentionMetadata(*np.array([[200], [1], [0]], np.int32), np.arange(4, dtype=np.int32))
+    queries = torch.zeros(1, kv_cache.shape.heads * kv_cache.shape.head_size, dtype=getattr(torch, dtype))
+    for shard in range(3):
+        kv_cache.shard_attention(metadata, KVShard(shard, 3))(0, queries, None)
+
+
+def compile_case(compiler, case):
+    compiler.start(case.capability)
+    runner = start_engine(case)
+    phases = {"start-up": compiler.take_new_variants()}
+    serve_random_batches(runner)
+    phases["serving"] = compiler.take_new_variants()
+    if case == SHARDED_CASE:
+        attend_to_each_shard(runner.kv_cache, case.dtype)
+        phases["shards"] = compiler.take_new_variants()
+    return phases
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    compile_only = CompileOnly()
+    print(json.dumps([compile_case(compile_only, case) for case in CASES]))

@@ -1,4 +1,4 @@
-"""The whole engine on the Triton kernels, with its fixed-address decodes and its running ahead."""
+"""The whole engine on the Triton kernels, with the CUDA graphs' static buffers and async scheduling."""
 
 import random
 
@@ -25,7 +25,7 @@ def load(model, **settings):
     return Driver.load(model, **defaults | settings)
 
 
-def test_mixed_tiers_cache_hits_and_a_tiers_edge_match_transformers(small):
+def test_mixed_tiers_cache_hits_and_a_tier_boundary_match_transformers(small):
     driver = load(small, max_step_tokens=50)
     prompts = [token_ids(WINDOW - 3), token_ids(150, seed=1), token_ids(150, seed=1)[:140]]
     replies = driver.run_together(prompts, 7)
@@ -34,14 +34,15 @@ def test_mixed_tiers_cache_hits_and_a_tiers_edge_match_transformers(small):
         assert_matches_transformers(small, prompt, outputs, WINDOW)
 
 
-def test_each_decode_is_queued_once_and_before_the_scheduler_asks(small, monkeypatch):
+def test_each_decode_is_launched_once_and_before_the_scheduler_plans_it(small, monkeypatch):
     driver, fed_on_device = load(small, rope="none"), []
     graphs, forward = driver.core.runner.graphs, driver.core.runner.graphs.forward
-    monkeypatch.setattr(
-        graphs,
-        "forward",
-        lambda plan, tokens: fed_on_device.append(tokens is not None) or forward(plan, tokens),
-    )
+
+    def recording_forward(plan, device_tokens):
+        fed_on_device.append(device_tokens is not None)
+        return forward(plan, device_tokens)
+
+    monkeypatch.setattr(graphs, "forward", recording_forward)
     prompt = token_ids(60)  # the reply crosses into a new page
     assert_matches_transformers(small, prompt, driver.run(prompt, 9), window=1000)
     assert fed_on_device == [False] + [True] * 7
@@ -55,18 +56,18 @@ def test_a_decode_that_ran_ahead_is_run_again_if_its_sequence_lost_its_pages_mea
     queues, runner = driver.core.scheduler._queues, driver.core.runner
     (sequence,) = queues.running
     computed, page = sequence.computed, sequence.page_table.pages[0]
-    with torch.inference_mode():  # as a copy from a sibling's page would, on the way back in
+    with torch.inference_mode():  # overwrite the slot, as a copy-on-write at readmission would
         runner.kv_cache.pages.kv[:, :, page * 64 + computed] = 9
-    sequence.admitted += 1
+    sequence.admitted_step += 1
     driver.finish()
     assert_matches_transformers(small, prompt, driver.outputs[request], WINDOW)
 
 
-def test_running_ahead_changes_no_reply_through_stops_aborts_arrivals_and_preemption(small):
-    def replies(ahead):
+def test_async_scheduling_changes_no_reply_through_stops_aborts_arrivals_and_preemption(small):
+    def replies(async_scheduling):
         rng = random.Random(0)
         driver = load(small, max_context=128, kv_memory=3 * PAGE_BYTES, rope="none")
-        if not ahead:
+        if not async_scheduling:
             driver.core.runner.graphs = None
         for step in range(24):
             if step in (0, 1, 2, 9, 15):
@@ -80,7 +81,7 @@ def test_running_ahead_changes_no_reply_through_stops_aborts_arrivals_and_preemp
         assert driver.preemptions and reasons >= {"stop", "length"}
         return driver.outputs
 
-    ahead, plain = replies(True), replies(False)
+    ahead, plain = replies(async_scheduling=True), replies(async_scheduling=False)
     assert ahead.keys() == plain.keys()
     for request, outputs in ahead.items():
         assert [output.token for output in outputs] == [output.token for output in plain[request]]
@@ -89,7 +90,7 @@ def test_running_ahead_changes_no_reply_through_stops_aborts_arrivals_and_preemp
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="these are the refusals of a machine with no GPU")
-def test_what_cannot_run_here_is_refused_with_the_reason(small, monkeypatch):
+def test_settings_that_need_a_gpu_are_refused_with_the_reason(small, monkeypatch):
     with pytest.raises(StartupError, match="no CUDA device"):
         load(small, device="cuda")
     with pytest.raises(StartupError, match="bfloat16"):

@@ -1,3 +1,5 @@
+"""The Triton sampler, against transformers' filters and the CPU's sampler."""
+
 import numpy as np
 import pytest
 import torch
@@ -14,7 +16,7 @@ pytestmark = pytest.mark.slow
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 50).astype(np.float32)
 
 
-def draw(rows, samplings):
+def sample(rows, samplings):
     logits = torch.tensor(np.array(rows), device=TRITON_DEVICE)
     return device.sample(
         logits, logits, [SamplingMetadata(sampling, seed) for seed, sampling in enumerate(samplings)]
@@ -28,8 +30,8 @@ def draw(rows, samplings):
 )
 def test_tokens_follow_the_distribution_that_transformers_filters_give(settings):
     sampling = Sampling(**settings)
-    samples = draw([LOGITS] * 400, [sampling] * 400).wait()
-    assert_drawn_as_transformers_filters([sample.token for sample in samples], LOGITS, sampling)
+    samples = sample([LOGITS] * 400, [sampling] * 400).wait()
+    assert_drawn_as_transformers_filters([each.token for each in samples], LOGITS, sampling)
 
 
 def test_rows_keep_their_own_settings_across_a_large_vocabulary():
@@ -43,9 +45,9 @@ def test_rows_keep_their_own_settings_across_a_large_vocabulary():
         Sampling(logprobs=1),
         Sampling(top_k=5),
     ]
-    drawn = draw(logits, samplings)
-    assert drawn.tokens.min() >= 0
-    for row, sampling, ours in zip(logits, samplings, drawn.wait(), strict=True):
+    pending = sample(logits, samplings)
+    assert pending.tokens.min() >= 0
+    for row, sampling, ours in zip(logits, samplings, pending.wait(), strict=True):
         expected = host.sample(row, row, SamplingMetadata(sampling, 0))
         assert (ours and ours.token) == (expected and expected.token)
         if ours and sampling.logprobs is not None:

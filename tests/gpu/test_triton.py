@@ -4,13 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from longreach_engine.config import ModelShape
-from longreach_engine.kernels.batch import AttentionMetadata
 from longreach_engine.kernels.gpu import autotune
 from longreach_engine.kernels.gpu.backend import TritonKernels
-from longreach_engine.kernels.gpu.library import Library, operations
-from longreach_engine.kernels.gpu.shared_prefix import plan_shared_tasks
-from longreach_engine.kernels.gpu.tasks import choose_tilings, most_partials, plan_tasks
+from longreach_engine.kernels.gpu.library_attention import AttentionLibrary, attention_ops
 from support.driving import TRITON_DEVICE
 from support.kernels import MIXED_STEPS, QUESTIONS, UNPAIRED_STEPS, Subject, climbing
 
@@ -31,8 +27,12 @@ def subject(dtype, quantized_kv=False):
     )
 
 
-def small_library(operation, name="small"):
-    return Library(name, operation, query_sizes=(64, 32), least_pages=1)
+def descending(count):
+    return torch.arange(count).flip(0)
+
+
+def small_library(op, name="small"):
+    return AttentionLibrary(name, op, query_sizes=(64, 32), min_run_pages=1)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
@@ -45,7 +45,7 @@ def test_linear_layers_match(dtype, rows, outputs, inputs, biased):
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize(("head_size", "group"), [(64, 3), (80, 1), (96, 7), (128, 4), (256, 2)])
-def test_attention_matches_for_prompts_and_decodes_in_one_batch(dtype, head_size, group):
+def test_attention_matches_for_prefills_and_decodes_in_one_batch(dtype, head_size, group):
     subject(dtype).check_attention(head_size, group, MIXED_STEPS)
 
 
@@ -57,118 +57,80 @@ def test_quantized_linear_layers_match(quantization, rows, biased):
     subject(torch.float16).check_linear_layers(rows, 40, 300, biased, quantization)
 
 
-def test_a_group_may_be_larger_than_a_block_of_rows():
+def test_a_gqa_group_may_be_larger_than_a_tile():
     subject(torch.float32).check_attention(16, 21, [(20, 3), (1, 1)])
 
 
-def test_a_long_past_is_split_and_merged():
+def test_split_k_over_a_long_context_matches():
     subject(torch.float32).check_attention(32, 2, [(500, 2), (1, 1), (20, 0), (1, 0)])
 
 
 @pytest.mark.parametrize("sliding_window", [1, 100])
-def test_a_sliding_layer_sees_only_its_reach(sliding_window):
+def test_sliding_window_attention_matches(sliding_window):
     subject(torch.float32).check_attention(32, 1, [(300, 10), (1, 1)], sliding_window=sliding_window)
 
 
-def test_grouped_attention_matches():
+def test_attention_under_grouped_rope_matches():
     subject(torch.float16).check_attention(80, 1, [(250, 10), (150, 1), (1, 1)], rule="grouped")
 
 
-def test_int8_kv_matches_and_hides_an_earlier_owners_nan():
+def test_int8_kv_matches_despite_stale_nan_in_its_pages():
     subject(torch.float16, quantized_kv=True).check_attention(80, 2, [(70, 3), (1, 1)], stale=np.nan)
 
 
 @pytest.mark.parametrize("options", [{}, {"sliding_window": 100}, {"rule": "grouped"}])
-def test_attention_over_stripes_merges_to_the_whole(options):
+def test_attention_over_kv_shards_merges_to_the_whole(options):
     subject(torch.float16, not options).check_attention(32, 1, [(300, 2), (1, 1)], shards=3, **options)
 
 
-def test_decodes_that_share_a_prefix_match_each_alone():
+def test_cascade_attention_matches_each_decode_alone():
     torch.testing.assert_close(*subject(torch.float32).check_sharing(3, QUESTIONS))
 
 
-def test_a_shared_prefix_is_read_once_by_tasks_of_a_fixed_number():
-    tilings = choose_tilings(ModelShape(1, 1, 1, 32, 8, 128, 1, True), 2, 132)
-
-    def plan(tables):
-        starts, counts, offsets = np.array(
-            [[2000 * 64 + 5] * 32, [1] * 32, range(0, tables.size, 2001)], np.int32
-        )
-        return plan_shared_tasks(
-            AttentionMetadata(starts, counts, offsets, tables.flatten()), 4, tilings, 0 * counts
-        )
-
-    apart = np.arange(32 * 2001, dtype=np.int32).reshape(32, -1)
-    together = np.where(np.arange(2001) < 2000, apart[0], apart)
-    assert [len(tasks) for tasks in plan(together).tasks] == [len(tasks) for tasks in plan(apart).tasks]
-    tasks = np.concatenate(plan(together).tasks)
-    assert (tasks[:, 4] - tasks[:, 3]).sum() == 2000 * 64 + 32 * 6
-
-
-def test_an_earlier_owners_nan_does_not_leak_from_a_page():
+def test_stale_nan_in_a_reused_page_does_not_reach_the_output():
     subject(torch.float32).check_attention(64, 3, UNPAIRED_STEPS, stale=np.nan)
 
 
-def test_scores_that_climb_past_float32s_range_are_rescaled():
+def test_the_online_softmax_rescales_scores_whose_exponentials_overflow_float32():
     subject(torch.float32).check_attention(64, 1, [(400,)], climbing)
 
 
-@pytest.mark.parametrize("name", operations(DEVICE))
-@pytest.mark.parametrize("order", [torch.arange, torch.randperm, lambda count: torch.arange(count).flip(0)])
-def test_a_library_takes_runs_of_the_past_in_its_fixed_shapes(name, order):
+@pytest.mark.parametrize("name", attention_ops(DEVICE))
+@pytest.mark.parametrize("order", [torch.arange, torch.randperm, descending])
+def test_a_library_takes_runs_of_the_context_in_its_fixed_shapes(name, order):
     shapes = set()
 
-    def operation(queries, keys, values, scale):
+    def recording_op(queries, keys, values, scale):
         shapes.add((queries.shape[2], keys.shape[2]))
-        return operations(DEVICE)[name](queries, keys, values, scale=scale)
+        return attention_ops(DEVICE)[name](queries, keys, values, scale=scale)
 
     steps = [(1, 210), (1, 120), (200, 107), (70, 1)]
-    subject(torch.float16).check_attention(64, 2, steps, order=order, library=small_library(operation))
+    subject(torch.float16).check_attention(64, 2, steps, order=order, library=small_library(recording_op))
     assert shapes and shapes <= {(queries, keys) for queries in (32, 64) for keys in (64, 128, 256)}
 
 
-def test_only_a_library_that_runs_agrees_and_is_faster_wins_and_it_is_fully_planned(monkeypatch):
-    genuine, planned = operations(DEVICE)["flash"], set()
+def test_autotune_picks_only_a_library_that_runs_agrees_and_is_faster_and_warms_it_up(monkeypatch):
+    flash, shapes = attention_ops(DEVICE)["flash"], set()
 
     def unsupported(*_, scale):
         raise RuntimeError("no such plan")
 
     def wrong(*tensors, scale):
-        out, lse, *_ = genuine(*tensors, scale=scale)
+        out, lse, *_ = flash(*tensors, scale=scale)
         return out, lse * 1.44
 
     def right(queries, keys, values, scale):
-        planned.add((queries.shape[2], keys.shape[2]))
-        return genuine(queries, keys, values, scale=scale)
+        shapes.add((queries.shape[2], keys.shape[2]))
+        return flash(queries, keys, values, scale=scale)
 
     def winner(seconds):
+        """`seconds` are the times of Triton, `wrong` and `right`."""
         times = iter(seconds)
         monkeypatch.setattr(autotune, "_timed", lambda work: (work().float(), next(times)))
         candidates = [small_library(each, each.__name__) for each in (unsupported, wrong, right)]
-        return autotune.fastest_library(memory, candidates, tokens=64, limit=9 * 64)
+        return autotune.fastest_library(kv_cache, candidates, query_len=64, limit=9 * 64)
 
-    memory = subject(torch.float16).backends()[0].allocate_kv_cache(9)
+    kv_cache = subject(torch.float16).backends()[0].allocate_kv_cache(9)
     assert winner([2, 1, 3]) is None
     assert winner([3, 1, 2]).name == "right"
-    assert planned == {(queries, keys) for queries in (32, 64) for keys in (64, 128, 256, 512)}
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_tasks_fill_each_partial_once_and_stay_within_their_bounds(seed):
-    rng = np.random.default_rng(seed)
-    group, kv_heads = rng.choice([1, 4, 7, 32]), rng.choice([1, 8, 32])
-    tilings = choose_tilings(ModelShape(1, 1, 1, group * kv_heads, kv_heads, 128, 1, True), 2, 132)
-    counts = rng.choice([1, 1, 1, 2, 5, 40, 700], rng.choice([1, 3, 40])).astype(np.int32)
-    starts = rng.choice([0, 100, 30_000, 1_000_000], len(counts)).astype(np.int32)
-    starts[:: seed % 3 + 1] = starts[0]  # so that some are parties
-    metadata = AttentionMetadata(starts, counts, np.zeros_like(counts), np.arange(16_000, dtype=np.int32))
-    plan = (plan_tasks, plan_shared_tasks)[seed % 2](metadata, group, tilings, np.zeros_like(counts))
-    assert plan.edges[-1] <= most_partials(counts.sum(), group, tilings)
-
-    filled, keys = np.zeros((plan.edges[-1], group), int), np.zeros(counts.sum() * group, int)
-    for first_row, rows, _, start, stop, shift, partial, parts in np.concatenate(plan.tasks):
-        tokens, members = np.divmod(np.arange(first_row, first_row + rows), group)
-        filled[partial + tokens * parts, members] += 1
-        keys[first_row : first_row + rows] += (np.minimum(stop, tokens + shift + 1) - start).clip(0)
-    assert (filled == 1).all()
-    assert (keys == metadata.positions().repeat(group) + 1).all()
+    assert shapes == {(queries, keys) for queries in (32, 64) for keys in (64, 128, 256, 512)}

@@ -1,4 +1,4 @@
-"""Checks of a backend against the reference backend in float32."""
+"""Checks of a kernel backend against the reference backend in float32."""
 
 from array import array
 from collections.abc import Callable
@@ -20,9 +20,10 @@ from longreach_engine.positions.rope_config import read_rope_config
 from longreach_engine.positions.rotary_embedding import RotaryEmbedding
 from longreach_engine.positions.tiers import Tiers
 
+# A step has the number of tokens that it takes from each sequence.
 MIXED_STEPS = [(130, 1, 63), (1, 1, 1), (0, 70, 1), (5, 1, 0)]
 UNPAIRED_STEPS = [(1, 33), (1, 1), (1, 30), (64, 1)]
-# Two documents and a stranger. The questions leave their document at different pages.
+# Decodes on two documents, as (document, pages shared with it, length). The last shares nothing.
 QUESTIONS = [
     (0, 4, 257),
     (0, 4, 400),
@@ -41,7 +42,7 @@ def dense(outputs, inputs, biased=True):
 
 
 def climbing(qkv):
-    """Scores that rise far past float32's range, from the one pair that rotation hardly turns."""
+    """Make scores rise until their exponentials overflow float32, in the pair that RoPE rotates least."""
     heads = qkv.view(len(qkv), 6, 64)
     heads[:, :4] = 0
     heads[:, :2, 31] = 8 * np.log(2)
@@ -49,24 +50,28 @@ def climbing(qkv):
     return qkv
 
 
-def by_shards(memory, metadata, queries, count):
-    """The first stripe is read in place, and the others from a packed copy of the pages."""
+def by_shards(kv_cache, metadata, queries, count):
+    """The first KV shard is read in place, and the others from a gathered copy of the pages."""
     pages = metadata.page_tables[::-1].copy()
-    packed = replace(metadata, page_tables=np.arange(len(pages), dtype=np.int32)[::-1].copy())
-    results = [memory.shard_attention(metadata, KVShard(0, count))(0, queries, None)]
+    gathered = replace(metadata, page_tables=np.arange(len(pages), dtype=np.int32)[::-1].copy())
+    results = [kv_cache.shard_attention(metadata, KVShard(0, count))(0, queries, None)]
     for first in range(1, count):
         results.append(
-            memory.shard_attention(packed, KVShard(first, count))(0, queries, memory.gather_pages(0, pages))
+            kv_cache.shard_attention(gathered, KVShard(first, count))(
+                0, queries, kv_cache.gather_pages(0, pages)
+            )
         )
     return reduce(merge, results).out.flatten(1)
 
 
 @dataclass(frozen=True)
 class Subject:
-    kernels: Callable  # takes a shape
-    rows: Callable  # copies a float32 tensor into the backend's own type
-    tolerance: float  # for each row, relative: what rounding the inputs explains
-    stored: torch.dtype = torch.bfloat16
+    """A backend under test."""
+
+    kernels: Callable  # builds it from a `ModelShape`
+    rows: Callable  # copies a float32 tensor into its own type of activations
+    tolerance: float  # the relative error of a row that rounding the inputs can cause
+    stored: torch.dtype = torch.bfloat16  # the dtype of its KV cache
 
     def backends(self, head_size=64, group=1, sliding_window=FULL_ATTENTION):
         torch.manual_seed(0)
@@ -107,25 +112,29 @@ class Subject:
         rule="dynamic-ntk",
         shards=1,
     ):
-        """Run sequences in different tiers, each step taking the given number of tokens from each."""
+        """Run sequences in different tiers, each step taking the given number of tokens from each.
+
+        `edit` changes the random qkv, `stale` fills the pages beforehand, `order` permutes the page ids, and
+        `slack` multiplies the tolerance.
+        """
         lengths = np.sum(steps, axis=0)
         count = sum(pages_for(length) for length in lengths)
         rotary = read_rope_config({"rope_type": "default", "rope_theta": 1e4}, head_size, 256)
         rotary_embedding = RotaryEmbedding([rotary], Tiers(256, rule), head_size, 64 * count)
-        memories = [
+        kv_caches = [
             backend.allocate_kv_cache(count, rotary_embedding.grouping)
             for backend in self.backends(head_size, group, sliding_window)
         ]
         if library:
-            memories[0].library = library
+            kv_caches[0].library = library
         pages = iter(order(count).tolist())
         tables = [array("i", [next(pages) for _ in range(pages_for(length))]) for length in lengths]
-        width, draw = 2 * (group + 2) * head_size, SamplingMetadata(Sampling(), 0)
+        width, sampling = 2 * (group + 2) * head_size, SamplingMetadata(Sampling(), 0)
 
         if stale:
             everything = Chunk(0, array("i", [0] * 64 * count), 0, 1, array("i", range(count)), None)
             leftovers = self.rows(torch.full((64 * count, width), stale))
-            memories[0].bind(build_batch([everything], rotary_embedding)).rotate_and_store(0, leftovers)
+            kv_caches[0].bind(build_batch([everything], rotary_embedding)).rotate_and_store(0, leftovers)
 
         starts = np.zeros_like(lengths)
         for counts in steps:
@@ -136,45 +145,43 @@ class Subject:
                     starts[index],
                     2**index,
                     tables[index],
-                    None if index else draw,
+                    None if index else sampling,
                 )
                 for index, size in enumerate(counts)
                 if size
             ]
             starts += counts
             batch = build_batch(plan, rotary_embedding)
-            ours, exact = (memory.bind(batch) for memory in memories)
+            ours, exact = (kv_cache.bind(batch) for kv_cache in kv_caches)
             qkv = edit(torch.randn(sum(counts), width))
-            queries, expected = (
-                ours.rotate_and_store(0, self.rows(qkv)),
-                exact.attend(0, exact.rotate_and_store(0, qkv)),
-            )
+            queries = ours.rotate_and_store(0, self.rows(qkv))
+            expected = exact.attend(0, exact.rotate_and_store(0, qkv))
             self.assert_close(ours.attend(0, queries), expected, slack)
             self.assert_close(
                 ours.attend_logits_rows(0, ours.logits_rows(queries)), exact.logits_rows(expected), slack
             )
             if shards > 1:
                 alone = torch.as_tensor(queries)[:, : expected.shape[1]].contiguous()
-                self.assert_close(by_shards(memories[0], batch.attention, alone, shards), expected, slack)
+                self.assert_close(by_shards(kv_caches[0], batch.attention, alone, shards), expected, slack)
 
-    def check_sharing(self, group, pasts, **options):
-        """One decode for each (document, shared pages, length), against each decode by itself."""
+    def check_sharing(self, group, decodes, **options):
+        """Attention for a decode of each (document, shared pages, length): in one batch, and one by one."""
         backend, _ = self.backends(32, group, **options)
-        memory, width = backend.allocate_kv_cache(200), 2 * (group + 2) * 32
+        kv_cache, width = backend.allocate_kv_cache(200), 2 * (group + 2) * 32
         rotary_embedding = RotaryEmbedding(
             [read_rope_config({"rope_type": "default", "rope_theta": 1e4}, 32, 256)], Tiers(256), 32, 256
         )
         for page in range(200):
             numbers = torch.randn(2 * 2 * 64 * 32).to(self.stored)
-            memory.pages.write(page, numbers.view(torch.uint8).numpy().data)
+            kv_cache.pages.write(page, numbers.view(torch.uint8).numpy().data)
         own, plan = iter(range(100, 200)), []
-        for document, shared, length in pasts:
+        for document, shared, length in decodes:
             pages = [*range(50 * document, 50 * document + shared), *islice(own, pages_for(length) - shared)]
             plan.append(Chunk(0, array("i", [0]), length - 1, 1, array("i", pages), None))
         queries = self.rows(torch.randn(len(plan), width))
-        together = memory.bind(build_batch(plan, rotary_embedding)).attend(0, queries)
+        together = kv_cache.bind(build_batch(plan, rotary_embedding)).attend(0, queries)
         alone = [
-            memory.bind(build_batch([chunk], rotary_embedding)).attend(0, queries[at : at + 1])
+            kv_cache.bind(build_batch([chunk], rotary_embedding)).attend(0, queries[at : at + 1])
             for at, chunk in enumerate(plan)
         ]
         return torch.as_tensor(together), torch.cat([torch.as_tensor(each) for each in alone])

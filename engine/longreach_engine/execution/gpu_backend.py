@@ -1,4 +1,4 @@
-"""Setting a GPU up to serve: measuring a step's memory, and compiling, planning and capturing."""
+"""The GPU backend's start-up: memory profiling, kernel warm-up, autotuning and CUDA graph capture."""
 
 import gc
 from array import array
@@ -14,113 +14,121 @@ from longreach_engine.execution.gpu_runner import GPURunner
 from longreach_engine.kernels.gpu.autotune import fastest_library
 from longreach_engine.kernels.gpu.backend import TritonKernels
 from longreach_engine.kernels.gpu.kv_cache import TritonKVCache
-from longreach_engine.kernels.gpu.library import Library, operations
+from longreach_engine.kernels.gpu.library_attention import AttentionLibrary, attention_ops
 from longreach_engine.messages import MAX_LOGPROBS, Sampling
 from longreach_engine.model.decoder import Decoder
-from longreach_engine.plan import MAX_SCORED_ROWS, Chunk, LogitsEdits, Plan, SamplingMetadata, Scoring
+from longreach_engine.plan import MAX_SCORED_ROWS, Chunk, LogitsEdits, SamplingMetadata, Scoring
 from longreach_engine.positions.rotary_embedding import RotaryEmbedding
 from longreach_engine.system import host
 
-_MARGIN = 1 << 30  # bytes for what the driver and libraries hold, and fragmentation
+_MARGIN_BYTES = 1 << 30  # for the driver, the libraries and fragmentation
+_DEFAULT_STEP_TOKENS = 4096
+_AUTOTUNE_TOKENS = 2048
 
 
 class GPUBackend:
     name = "triton"
 
     def __init__(self, config: EngineConfig, shape: ModelShape, device: str, dtype: str) -> None:
-        self.device, self.dtype = device, dtype
-        self.max_step_tokens, self.alignment = config.max_step_tokens or max(4096, 2 * config.page_size), 1
-        self._shape, self._running, self._on_gpu = shape, config.max_running, device == "cuda"
-        self.async_scheduling, self._striped = config.ranks == 1, config.context_parallel > 1
-        self.weight_size = config.weight_size(getattr(torch, dtype).itemsize)
-        rows = self.max_step_tokens + self._running
+        torch_dtype = getattr(torch, dtype)
+        self.device, self.dtype, self.alignment = device, dtype, 1
+        self.weight_size = config.weight_size(torch_dtype.itemsize)
+        self.max_step_tokens = config.max_step_tokens or max(_DEFAULT_STEP_TOKENS, 2 * config.page_size)
+        # Async scheduling needs CUDA graphs, which cannot capture the host's work in a step on several ranks.
+        self.async_scheduling = config.ranks == 1
+        self._shape, self._max_running = shape, config.max_running
+        self._on_gpu, self._sharded_kv = device == "cuda", config.context_parallel > 1
         self.kernels = TritonKernels(
-            shape, getattr(torch, dtype), torch.device(device), rows, config.kv_dtype == "int8"
+            shape,
+            torch_dtype,
+            torch.device(device),
+            max_batch_tokens=self.max_step_tokens + config.max_running,
+            quantized_kv=config.kv_dtype == "int8",
         )
 
     def memory_budget(self) -> MemoryBudget:
         if not self._on_gpu:
             return MemoryBudget.of_host(host.free_memory())
-        return MemoryBudget(free=torch.cuda.mem_get_info()[0], reserved=_MARGIN, kv_fraction=1)
+        free, _ = torch.cuda.mem_get_info()
+        return MemoryBudget(free, reserved=_MARGIN_BYTES, kv_fraction=1)
 
     def profile_memory(
-        self, decoder: Decoder[Tensor], rotary_embedding: RotaryEmbedding, memory: MemoryBudget
+        self, decoder: Decoder[Tensor], rotary_embedding: RotaryEmbedding, estimate: MemoryBudget
     ) -> MemoryBudget:
         if not self._on_gpu:
-            return memory
+            return estimate
         torch.cuda.empty_cache()
-        before = torch.cuda.memory_reserved()
-        rehearsal = self.rehearse(decoder, rotary_embedding)
-        # torch gives nothing back until it is told to, so what it holds now is the peak.
-        peak = (
-            torch.cuda.memory_reserved()
-            - before
-            - rehearsal.kv_cache.pages.size * pages_for(self.max_step_tokens)
-        )
-        del rehearsal
+        reserved_before = torch.cuda.memory_reserved()
+        runner = self.profile_run(decoder, rotary_embedding)
+        kv_bytes = runner.kv_cache.pages.size * pages_for(self.max_step_tokens)
+        # torch's allocator frees nothing until it is told to, so what it holds now is the peak.
+        peak = torch.cuda.memory_reserved() - reserved_before - kv_bytes
+        del runner
         gc.collect()
         torch.cuda.empty_cache()
-        weights = self._shape.weight_bytes(getattr(torch, self.dtype).itemsize, self.weight_size)
-        return MemoryBudget(
-            free=torch.cuda.mem_get_info()[0] + weights, reserved=peak + _MARGIN, kv_fraction=1
-        )
+        free, _ = torch.cuda.mem_get_info()
+        weight_bytes = self._shape.weight_bytes(getattr(torch, self.dtype).itemsize, self.weight_size)
+        return MemoryBudget(free + weight_bytes, reserved=peak + _MARGIN_BYTES, kv_fraction=1)
 
     @torch.inference_mode()
-    def rehearse(self, decoder: Decoder[Tensor], rotary_embedding: RotaryEmbedding) -> GPURunner:
-        """On a small KV memory, capture graphs and run the largest step. Every kernel compiles."""
-        greediest = Sampling(top_k=self._shape.vocab_size - 1, top_p=0.5, logprobs=MAX_LOGPROBS)
-
-        logits_edits = LogitsEdits(array("i", [0]), array("i"), array("f"), None)
-
-        def plan(*counts: int) -> Plan:
-            tables = (array("i", range(pages_for(count))) for count in counts)
-            return [
-                Chunk(
-                    index, array("i", [0] * count), 0, 1, table, SamplingMetadata(greediest, 0, logits_edits)
-                )
-                for index, (count, table) in enumerate(zip(counts, tables, strict=True))
-            ]
-
+    def profile_run(self, decoder: Decoder[Tensor], rotary_embedding: RotaryEmbedding) -> GPURunner:
+        """Capture graphs and run the largest steps, on a small KV cache. This compiles every kernel."""
         pages = pages_for(self.max_step_tokens)
-        memory = self.kernels.allocate_kv_cache(pages, rotary_embedding.grouping)
-        runner = self._runner(decoder, memory, rotary_embedding, pages, 0)
-        largest = plan(self.max_step_tokens, *[1] * (self._running - 1))
-        runner.run(largest)
-        rows = min(MAX_SCORED_ROWS, self.max_step_tokens)
-        scored = replace(plan(rows)[0], scoring=Scoring(array("i", [0] * rows), MAX_LOGPROBS))
-        runner.run([scored, *largest[1:]])
-        runner.run(plan(1))
+        kv_cache = self.kernels.allocate_kv_cache(pages, rotary_embedding.grouping)
+        runner = self._new_runner(decoder, kv_cache, rotary_embedding, pages, padding_page=0)
+
+        decodes = [self._worst_case_chunk(request_id, 1) for request_id in range(1, self._max_running)]
+        runner.run([self._worst_case_chunk(0, self.max_step_tokens), *decodes])
+        scored_tokens = min(MAX_SCORED_ROWS, self.max_step_tokens)
+        scoring = Scoring(array("i", [0] * scored_tokens), MAX_LOGPROBS)
+        runner.run([replace(self._worst_case_chunk(0, scored_tokens), scoring=scoring), *decodes])
+        runner.run([self._worst_case_chunk(0, 1)])
         return runner
 
     @torch.inference_mode()
     def build_runner(
         self, decoder: Decoder[Tensor], rotary_embedding: RotaryEmbedding, capacity: KVCapacity
     ) -> GPURunner:
-        memory = self.kernels.allocate_kv_cache(capacity.pages + 1, rotary_embedding.grouping)
-        memory.shares_prefix_reads &= not self._striped
-        offered = (
-            operations(memory.device)
-            if self._on_gpu and memory.sees_plain_past and memory.pages.scales is None and not self._striped
-            else {}
-        )
-        candidates = [Library(name, operation) for name, operation in offered.items()]
-        memory.library = fastest_library(memory, candidates, min(self.max_step_tokens, 2048), capacity.limit)
-        if memory.library:
-            self.name, self.alignment = f"triton and {memory.library.name}", memory.library.query_sizes[-1]
-        return self._runner(decoder, memory, rotary_embedding, pages_for(capacity.limit), capacity.pages)
+        padding_page = capacity.pages  # one more than the scheduler knows of
+        kv_cache = self.kernels.allocate_kv_cache(capacity.pages + 1, rotary_embedding.grouping)
+        kv_cache.shares_prefix_reads &= not self._sharded_kv
+        query_len = min(self.max_step_tokens, _AUTOTUNE_TOKENS)
+        library = fastest_library(kv_cache, self._usable_libraries(kv_cache), query_len, capacity.limit)
+        kv_cache.library = library
+        if library:
+            self.name, self.alignment = f"triton and {library.name}", library.min_query_size
+        return self._new_runner(decoder, kv_cache, rotary_embedding, pages_for(capacity.limit), padding_page)
 
-    def _runner(
+    def _usable_libraries(self, kv_cache: TritonKVCache) -> list[AttentionLibrary]:
+        quantized_kv = kv_cache.pages.scales is not None
+        if not self._on_gpu or not kv_cache.is_full_attention or quantized_kv or self._sharded_kv:
+            return []
+        return [AttentionLibrary(name, op) for name, op in attention_ops(kv_cache.device).items()]
+
+    def _worst_case_chunk(self, request_id: int, tokens: int) -> Chunk:
+        """A sequence's first chunk, with the sampling parameters that take the most memory."""
+        params = Sampling(top_k=self._shape.vocab_size - 1, top_p=0.5, logprobs=MAX_LOGPROBS)
+        repetition_penalty = LogitsEdits(array("i", [0]), array("i"), array("f"), None)
+        return Chunk(
+            request_id,
+            array("i", [0] * tokens),
+            start=0,
+            tier=1,
+            pages=array("i", range(pages_for(tokens))),
+            sampling=SamplingMetadata(params, seed=0, logits_edits=repetition_penalty),
+        )
+
+    def _new_runner(
         self,
         decoder: Decoder[Tensor],
-        memory: TritonKVCache,
+        kv_cache: TritonKVCache,
         rotary_embedding: RotaryEmbedding,
-        most_pages: int,
-        spare_page: int,
+        max_sequence_pages: int,
+        padding_page: int,
     ) -> GPURunner:
-        """A graph cannot hold the host's part in a step on several ranks."""
-        graphs = (
-            DecodeGraphs(decoder, memory, rotary_embedding, self._running, most_pages, spare_page)
-            if self.async_scheduling
-            else None
-        )
-        return GPURunner(decoder, memory, rotary_embedding, graphs)
+        graphs = None
+        if self.async_scheduling:
+            graphs = DecodeGraphs(
+                decoder, kv_cache, rotary_embedding, self._max_running, max_sequence_pages, padding_page
+            )
+        return GPURunner(decoder, kv_cache, rotary_embedding, graphs)

@@ -1,9 +1,9 @@
-"""Running plans on a GPU, one decode step ahead of the scheduler.
+"""The GPU's model runner, with async scheduling: it runs one decode step ahead of the scheduler.
 
-The host needs time between steps, to schedule and to send tokens. So that the device need not
-wait, the step after a pure decode is queued at once, fed with tokens that are still on the device.
-The next plan usually asks for just that. Where it does not, a row's result is dropped; the KV that
-it wrote lies past the end of its sequence, and the device runs any later write there later.
+Between steps the host schedules and sends tokens. To keep the GPU busy meanwhile, the runner follows a step
+of decodes with the next one at once, on sampled tokens that are still on the device. The next plan usually
+asks for just those decodes. If it leaves one out, that result is dropped. The KV that it wrote is harmless:
+it lies past the end of its sequence, and the stream orders any later write to that slot after it.
 """
 
 import time
@@ -18,42 +18,26 @@ from longreach_engine.config import PAGE_SIZE
 from longreach_engine.execution.cuda_graphs import DecodeGraphs
 from longreach_engine.execution.runner import build_batch
 from longreach_engine.kernels.gpu.kv_cache import TritonKVCache
-from longreach_engine.kernels.gpu.sampling import Drawn, sample
+from longreach_engine.kernels.gpu.sampling import PendingSamples, sample
 from longreach_engine.kernels.gpu.transfer import download, upload
 from longreach_engine.messages import Logprobs
 from longreach_engine.model.decoder import Decoder
-from longreach_engine.plan import Chunk, Plan, SampledToken, StepResult
+from longreach_engine.plan import Chunk, ChunkKey, Plan, SampledToken, StepResult
 from longreach_engine.positions.rotary_embedding import RotaryEmbedding
 from longreach_engine.sampling.logits import process_logits
 from longreach_engine.sampling.scoring import score_prompts
 
 
 @dataclass(frozen=True)
-class _Queued:
-    chunks: Plan  # those with a draw
-    drawn: Drawn
-    scores: dict[int, list[Logprobs]]
+class _InFlightBatch:
+    """A forward pass and its sampling, queued on the device."""
 
-    def wait(self) -> dict[tuple[int, int], SampledToken | None]:
-        return dict(zip((chunk.key for chunk in self.chunks), self.drawn.wait(), strict=True))
+    sampled_chunks: list[Chunk]
+    samples: PendingSamples
+    prompt_logprobs: dict[int, list[Logprobs]]
 
-
-def _place(chunk: Chunk) -> tuple[int, ...]:
-    """Equal for a decode that ran ahead and the planned one only if its KV is in the right slot.
-
-    A page that was released and taken again may have been overwritten since.
-    """
-    return (
-        chunk.request_id,
-        chunk.admitted_step,
-        chunk.start,
-        len(chunk.tokens),
-        chunk.pages[chunk.start // PAGE_SIZE],
-    )
-
-
-def _all_decodes(plan: Plan) -> bool:
-    return all(len(chunk.tokens) == 1 and chunk.sampling for chunk in plan)
+    def wait(self) -> dict[ChunkKey, SampledToken | None]:
+        return dict(zip((chunk.key for chunk in self.sampled_chunks), self.samples.wait(), strict=True))
 
 
 @dataclass
@@ -62,51 +46,68 @@ class GPURunner:
     kv_cache: TritonKVCache
     rotary_embedding: RotaryEmbedding
     graphs: DecodeGraphs | None
-    _ahead: _Queued | None = None
+    _ahead: _InFlightBatch | None = None  # the decodes that were launched before the scheduler planned them
 
     @torch.inference_mode()
     def run(self, plan: Plan) -> StepResult:
         started = time.perf_counter()
         ahead, self._ahead = self._ahead, None
-        places = set(map(_place, ahead.chunks if ahead else []))
-        rest = [chunk for chunk in plan if _place(chunk) not in places]
-        queued = [ahead] if ahead and len(rest) < len(plan) else []
-        if rest:
-            queued.append(self._queue(rest, None))
-        if plan and _all_decodes(plan):
-            self._ahead = self._run_ahead(plan, queued)
-        results = {key: sample for each in queued for key, sample in each.wait().items()}
-        samples = {chunk.key: results[chunk.key] for chunk in plan if chunk.sampling}
-        return StepResult(samples, time.perf_counter() - started, queued[-1].scores if rest else {})
+        launched = {_identity(chunk) for chunk in ahead.sampled_chunks} if ahead else set()
+        remaining = [chunk for chunk in plan if _identity(chunk) not in launched]
+        in_flight = [ahead] if ahead and len(remaining) < len(plan) else []
+        if remaining:
+            in_flight.append(self._launch(remaining))
+        if plan and _is_decode_only(plan):
+            self._ahead = self._launch_next_decodes(plan, in_flight)
 
-    def _queue(self, plan: Plan, tokens: Tensor | None) -> _Queued:
-        if self.graphs and _all_decodes(plan):
-            logits = self.graphs.forward(plan, tokens)
+        results = {key: token for batch in in_flight for key, token in batch.wait().items()}
+        sampled = {chunk.key: results[chunk.key] for chunk in plan if chunk.sampling}
+        prompt_logprobs = in_flight[-1].prompt_logprobs if remaining else {}
+        return StepResult(sampled, time.perf_counter() - started, prompt_logprobs)
+
+    def _launch(self, plan: Plan, device_tokens: Tensor | None = None) -> _InFlightBatch:
+        if self.graphs and _is_decode_only(plan):
+            logits = self.graphs.forward(plan, device_tokens)
         else:
             logits = self.decoder.forward(self.kv_cache.bind(build_batch(plan, self.rotary_embedding)))
-        scores, logits = score_prompts(plan, logits)
-        if draws := [chunk.sampling for chunk in plan if chunk.sampling]:
-            drawn = sample(process_logits(logits, draws), logits, draws)
-            return _Queued([chunk for chunk in plan if chunk.sampling], drawn, scores)
-        nothing = logits.flatten().int()
-        finished = download([nothing])  # the step must still end before its time is taken
-        return _Queued([], Drawn(nothing, lambda: finished()[0]), scores)
+        prompt_logprobs, logits = score_prompts(plan, logits)
+        if metadata := [chunk.sampling for chunk in plan if chunk.sampling]:
+            samples = sample(process_logits(logits, metadata), logits, metadata)
+        else:
+            # There is nothing to copy back, but waiting for an empty copy makes the step's time true.
+            no_tokens = logits.flatten().int()
+            wait_for_device = download([no_tokens])
+            samples = PendingSamples(no_tokens, lambda: wait_for_device()[0])
+        return _InFlightBatch([chunk for chunk in plan if chunk.sampling], samples, prompt_logprobs)
 
-    def _run_ahead(self, plan: Plan, queued: list[_Queued]) -> _Queued | None:
-        following = [
-            replace(
-                chunk,
-                tokens=array("i", [0]),
-                start=chunk.start + 1,
-                sampling=chunk.next_sampling,
-                next_sampling=None,
-            )
-            for chunk in plan
-            if chunk.next_sampling
-        ]
-        if not (following and self.graphs):
+    def _launch_next_decodes(self, plan: Plan, in_flight: list[_InFlightBatch]) -> _InFlightBatch | None:
+        decodes = [_next_decode(chunk) for chunk in plan if chunk.next_sampling]
+        if not (decodes and self.graphs):
             return None
-        drawn = (chunk.request_id for each in queued for chunk in each.chunks)
-        rows = {request: row for row, request in enumerate(drawn)}
-        (order,) = upload([np.array([rows[chunk.request_id] for chunk in following])], self.kv_cache.device)
-        return self._queue(following, torch.cat([each.drawn.tokens for each in queued])[order])
+        request_ids = (chunk.request_id for batch in in_flight for chunk in batch.sampled_chunks)
+        row_of_request = {request_id: row for row, request_id in enumerate(request_ids)}
+        (rows,) = upload(
+            [np.array([row_of_request[chunk.request_id] for chunk in decodes])], self.kv_cache.device
+        )
+        sampled_tokens = torch.cat([batch.samples.tokens for batch in in_flight])
+        return self._launch(decodes, sampled_tokens[rows])
+
+
+def _is_decode_only(plan: Plan) -> bool:
+    return all(len(chunk.tokens) == 1 and chunk.sampling for chunk in plan)
+
+
+def _next_decode(chunk: Chunk) -> Chunk:
+    """Its token is a placeholder, since the host has not seen the real one."""
+    return replace(
+        chunk, tokens=array("i", [0]), start=chunk.start + 1, sampling=chunk.next_sampling, next_sampling=None
+    )
+
+
+def _identity(chunk: Chunk) -> tuple[int, ...]:
+    """A decode that ran ahead stands for a planned one only if these match, so that its KV is still valid.
+
+    `admitted_step` is here because a page that was freed and allocated again may have been overwritten.
+    """
+    page = chunk.pages[chunk.start // PAGE_SIZE]
+    return chunk.request_id, chunk.admitted_step, chunk.start, len(chunk.tokens), page

@@ -1,18 +1,24 @@
 """Speeding up Triton's interpreter, which spends most of its time working out types that it has seen before.
 
 Every patch but one is a cache: Triton's own code runs, with all its checks, the first time that it meets
-a case. They rely on Triton's internals, and are tested with 3.6 and 3.7.
+a case. The patches rely on Triton's internals, so other versions than these run unpatched.
+tests/gpu/test_fast_interpreter.py checks that they change no bit of a result.
 """
 
 from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
+import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
+KNOWN_VERSIONS = ("3.6.", "3.7.")
+
 
 def speed_up():
+    if not triton.__version__.startswith(KNOWN_VERSIONS):
+        return
     # Overflow checks end in a device assertion, which the interpreter ignores outside debug mode.
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
@@ -81,7 +87,8 @@ def _cache_operand_conversions():
     convert, first_results = semantic.binary_op_type_checking_impl, {}
 
     def case_of(operand):
-        return operand.type.name if isinstance(operand, tl.tensor) else (type(operand), operand)
+        # A constant goes by its repr, since 0.0 == -0.0 and 1 == 1.0 == True.
+        return operand.type.name if isinstance(operand, tl.tensor) else repr(operand)
 
     def convert_like(operand, earlier):
         if not isinstance(operand, tl.tensor):

@@ -1,13 +1,17 @@
-"""Paged causal attention on tensor cores, for prompts and decoding alike.
+"""Paged causal attention on tensor cores: one FlashAttention-style kernel for prefill and decode.
 
-A *row* is one query head of one token. The rows that share a KV head are numbered token by token,
-so that a group reads its keys once. A *task* takes a block of rows over a range of keys, and
-leaves a *partial*: an output and its log-sum-exp. `merge` then folds each token's partials.
-Partials are [partial][head][head size] and [partial][head] in float32; `pages.py` has the KV layout.
+A program runs one task of `split_k.py` for one KV head, and writes a partial for each of its tokens.
+`merge.py` then combines each token's partials.
+
+    qkv           [tokens, heads + 2 * KV heads, head size]; only the queries are read
+    page_tables   the page ids of all chunks, end to end
+    tasks         [tasks, TASK_COLUMNS]
+    kv, partials  as in `layout.py`
 """
 
 import math
-from dataclasses import dataclass
+from numbers import Real
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -15,216 +19,239 @@ from torch import Tensor
 
 from longreach_engine.config import FULL_ATTENTION, PAGE_SIZE, ModelShape
 from longreach_engine.kernels.attention_options import AttentionOptions
-from longreach_engine.kernels.gpu.tasks import TASK_COLUMNS, Tiling
+from longreach_engine.kernels.gpu.layout import LayerKV, Partials, padded_head_size
+from longreach_engine.kernels.gpu.merge import EMPTY_LSE
+from longreach_engine.kernels.gpu.split_k import TASK_COLUMNS, Task
+from longreach_engine.kernels.gpu.tiles import TileConfig
 from longreach_engine.kernels.interface import KVShard
 
-_PAGE = tl.constexpr(PAGE_SIZE)
+_PAGE_SIZE = tl.constexpr(PAGE_SIZE)
 _FULL_ATTENTION = tl.constexpr(FULL_ATTENTION)
-_COLUMNS = tl.constexpr(TASK_COLUMNS)
-_NOTHING = tl.constexpr(-1e30)  # the log-sum-exp of no keys; finite, so that differences are not NaN
+_TASK_COLUMNS = tl.constexpr(TASK_COLUMNS)
 _LN_2 = tl.constexpr(math.log(2))
-_FEW_TOKENS = 128  # up to here a token has many partials, and beyond it few
+
+
+class _Sizes(NamedTuple):
+    """Triton turns a constexpr into a run-time value when it is assigned, so the kernel only passes these."""
+
+    gqa_group: tl.constexpr
+    kv_heads: tl.constexpr
+    head_size: tl.constexpr
+    padded_head_size: tl.constexpr
+    tile_rows: tl.constexpr
+    tile_keys: tl.constexpr
+    num_shards: tl.constexpr
+
+
+class _QueryTile(NamedTuple):
+    queries: tl.tensor  # [tile rows, padded head size]
+    positions: tl.tensor  # [tile rows]
+    min_position: tl.tensor
+
+
+class _SequenceKV(NamedTuple):
+    """One KV head of one sequence."""
+
+    layer: LayerKV
+    head: tl.tensor
+    page_table: tl.tensor
+    shard: tl.tensor  # which KV shard this rank holds, under context parallelism
+
+
+class _Softmax(NamedTuple):
+    """The state of an online softmax, in base 2."""
+
+    weighted_values: tl.tensor  # [tile rows, padded head size] not yet divided by `weight_sum`
+    max_score: tl.tensor  # [tile rows]
+    weight_sum: tl.tensor  # [tile rows]
 
 
 @triton.jit
-def _own_keys(position: tl.tensor, shard: tl.tensor, SHARDS: tl.constexpr) -> tl.tensor:
-    """How many of a stripe's keys lie before a position."""
-    whole = position // (SHARDS * _PAGE)
-    return whole * _PAGE + tl.minimum(tl.maximum(position - (whole * SHARDS + shard) * _PAGE, 0), _PAGE)
+def _load_task(columns: tl.tensor) -> Task:
+    return Task(
+        first_row=tl.load(columns),
+        num_rows=tl.load(columns + 1),
+        table_offset=tl.load(columns + 2),
+        key_start=tl.load(columns + 3),
+        key_stop=tl.load(columns + 4),
+        position_offset=tl.load(columns + 5),
+        partial_offset=tl.load(columns + 6),
+        partial_stride=tl.load(columns + 7),
+    )
 
 
 @triton.jit
-def _attend_keys(
-    state: tl.tuple, queries: tl.tensor, positions: tl.tensor, kv: tl.tuple, table: tl.tensor,
-    shard: tl.tensor, start: tl.tensor, stop: tl.tensor, MASKED: tl.constexpr, SHARDS: tl.constexpr,
-    SCALE: tl.constexpr, SLIDING_WINDOW: tl.constexpr,
-    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, KEYS: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """Carry an online softmax, in base 2, over keys `start` up to `stop`.
+def _shard_keys_before(position: tl.tensor, shard: tl.tensor, NUM_SHARDS: tl.constexpr) -> tl.tensor:
+    """How many of a KV shard's keys lie before a position. The shards take pages in turn."""
+    rounds = position // (NUM_SHARDS * _PAGE_SIZE)
+    past_own_page_start = position - (rounds * NUM_SHARDS + shard) * _PAGE_SIZE
+    return rounds * _PAGE_SIZE + tl.minimum(tl.maximum(past_own_page_start, 0), _PAGE_SIZE)
 
-    `kv` has one head's keys and values and, if they are int8, the scales of each.
-    """
-    mixed, peak, total = state
-    offsets, dims = tl.arange(0, KEYS), tl.arange(0, SIZE_BLOCK)[None, :]
-    low, high = start, stop
-    if SHARDS > 1:
-        low, high = _own_keys(start, shard, SHARDS), _own_keys(stop, shard, SHARDS)
-    for own in range(low, high, KEYS):
-        first = own if SHARDS == 1 else own + (own // _PAGE * (SHARDS - 1) + shard) * _PAGE
-        index = first // _PAGE
-        slot = (tl.load(table + index).to(tl.int64) - index) * _PAGE + first
-        at, written = slot * KV_HEADS * SIZE + (offsets[:, None] * KV_HEADS * SIZE + dims), dims < SIZE
-        if MASKED:  # a later slot may hold an earlier owner's NaN, which would survive a weight of 0
-            written = written & (first + offsets[:, None] < stop)
-        scores = tl.dot(
-            queries, tl.trans(tl.load(kv[0] + at, written, 0).to(queries.dtype)), input_precision="ieee"
-        )
-        if len(kv) > 2:
-            scores *= tl.load(kv[2] + (slot + offsets) * KV_HEADS, first + offsets < stop, 0.0)[None, :]
-        if MASKED:
-            distances = positions[:, None] - (first + offsets[None, :])
-            scores = tl.where((distances >= 0) & (distances < SLIDING_WINDOW), scores, -float("inf"))
-        raised = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-        weights, fade = tl.exp2(scores * SCALE - raised[:, None]), tl.exp2(peak - raised)
-        tile = tl.load(kv[1] + at, written, 0)
-        if len(kv) > 2:
-            tile *= tl.load(kv[3] + (slot + offsets) * KV_HEADS, first + offsets < stop, 0.0)[:, None]
-        mixed = tl.dot(
-            weights.to(queries.dtype), tile.to(queries.dtype), mixed * fade[:, None], input_precision="ieee"
-        )
-        peak, total = raised, total * fade + tl.sum(weights, 1)
-    return mixed, peak, total
+
+@triton.jit
+def _attend_tile(
+    state: _Softmax, rows: _QueryTile, kv: _SequenceKV, first_key: tl.tensor, stop: tl.tensor,
+    options: AttentionOptions, sizes: _Sizes, MASKED: tl.constexpr,
+) -> _Softmax:  # fmt: skip
+    """One step of the online softmax, over the tile of keys that begins at position `first_key`."""
+    offsets, dims = tl.arange(0, sizes.tile_keys), tl.arange(0, sizes.padded_head_size)[None, :]
+    table_index = first_key // _PAGE_SIZE
+    first_slot = (tl.load(kv.page_table + table_index).to(tl.int64) - table_index) * _PAGE_SIZE + first_key
+    SLOT_STRIDE: tl.constexpr = sizes.kv_heads * sizes.head_size
+    elements = first_slot * SLOT_STRIDE + (offsets[:, None] * SLOT_STRIDE + dims)
+    head_offset, mask = kv.head * sizes.head_size, dims < sizes.head_size
+    if MASKED:  # an unwritten slot may hold NaN from the page's last owner, and 0 * NaN is NaN
+        mask = mask & (first_key + offsets[:, None] < stop)
+
+    keys = tl.load(kv.layer.k_cache + head_offset + elements, mask, 0).to(rows.queries.dtype)
+    scores = tl.dot(rows.queries, tl.trans(keys), input_precision="ieee")
+    if kv.layer.k_scales is not None:
+        scale_offsets, is_written = (first_slot + offsets) * sizes.kv_heads, first_key + offsets < stop
+        scores *= tl.load(kv.layer.k_scales + kv.head + scale_offsets, is_written, 0.0)[None, :]
+    if MASKED:
+        distances = rows.positions[:, None] - (first_key + offsets[None, :])
+        scores = tl.where((distances >= 0) & (distances < options.sliding_window), scores, -float("inf"))
+
+    BASE_2_SCALE: tl.constexpr = options.softmax_scale / _LN_2
+    max_score = tl.maximum(state.max_score, tl.max(scores, 1) * BASE_2_SCALE)
+    weights = tl.exp2(scores * BASE_2_SCALE - max_score[:, None])
+    rescale = tl.exp2(state.max_score - max_score)
+    values = tl.load(kv.layer.v_cache + head_offset + elements, mask, 0)
+    if kv.layer.v_scales is not None:
+        values *= tl.load(kv.layer.v_scales + kv.head + scale_offsets, is_written, 0.0)[:, None]
+    weighted_values = tl.dot(
+        weights.to(keys.dtype),
+        values.to(keys.dtype),
+        state.weighted_values * rescale[:, None],
+        input_precision="ieee",
+    )
+    return _Softmax(weighted_values, max_score, state.weight_sum * rescale + tl.sum(weights, 1))
+
+
+@triton.jit
+def _attend_tiles(
+    state: _Softmax, rows: _QueryTile, kv: _SequenceKV, start: tl.tensor, stop: tl.tensor,
+    options: AttentionOptions, sizes: _Sizes, MASKED: tl.constexpr,
+) -> _Softmax:  # fmt: skip
+    """Loop over the keys from `start` up to `stop` that this KV shard holds."""
+    shard_start, shard_stop = start, stop
+    if sizes.num_shards > 1:
+        shard_start = _shard_keys_before(start, kv.shard, sizes.num_shards)
+        shard_stop = _shard_keys_before(stop, kv.shard, sizes.num_shards)
+    for index_in_shard in range(shard_start, shard_stop, sizes.tile_keys):
+        first_key = index_in_shard
+        if sizes.num_shards > 1:
+            other_shards_pages = first_key // _PAGE_SIZE * (sizes.num_shards - 1) + kv.shard
+            first_key += other_shards_pages * _PAGE_SIZE
+        state = _attend_tile(state, rows, kv, first_key, stop, options, sizes, MASKED)
+    return state
 
 
 @triton.jit
 def _attend_range(
-    state: tl.tuple, queries: tl.tensor, positions: tl.tensor, earliest: tl.tensor, kv: tl.tuple,
-    table: tl.tensor, shard: tl.tensor, start: tl.tensor, stop: tl.tensor, SHARDS: tl.constexpr,
-    SCALE: tl.constexpr, SLIDING_WINDOW: tl.constexpr,
-    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, KEYS: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """`earliest` is the least of `positions`. Unless the layer slides, keys up to it need no mask."""
-    if SLIDING_WINDOW == _FULL_ATTENTION:
-        edge = tl.maximum(start, tl.minimum(stop, (earliest + 1) // KEYS * KEYS))
-        state = _attend_keys(
-            state, queries, positions, kv, table, shard, start, edge, False,
-            SHARDS, SCALE, SLIDING_WINDOW, KV_HEADS, SIZE, SIZE_BLOCK, KEYS,
-        )  # fmt: skip
+    state: _Softmax, rows: _QueryTile, kv: _SequenceKV, start: tl.tensor, stop: tl.tensor,
+    options: AttentionOptions, sizes: _Sizes,
+) -> _Softmax:  # fmt: skip
+    """Full attention masks only the tiles on the diagonal. A sliding window skips the tiles before it."""
+    if options.sliding_window == _FULL_ATTENTION:
+        diagonal = (rows.min_position + 1) // sizes.tile_keys * sizes.tile_keys
+        masked_start = tl.maximum(start, tl.minimum(stop, diagonal))
+        state = _attend_tiles(state, rows, kv, start, masked_start, options, sizes, MASKED=False)
     else:
-        edge = tl.maximum(start, tl.maximum(earliest + 1 - SLIDING_WINDOW, 0) // KEYS * KEYS)
-    return _attend_keys(
-        state, queries, positions, kv, table, shard, edge, stop, True,
-        SHARDS, SCALE, SLIDING_WINDOW, KV_HEADS, SIZE, SIZE_BLOCK, KEYS,
-    )  # fmt: skip
+        window_start = tl.maximum(rows.min_position + 1 - options.sliding_window, 0)
+        masked_start = tl.maximum(start, window_start // sizes.tile_keys * sizes.tile_keys)
+    return _attend_tiles(state, rows, kv, masked_start, stop, options, sizes, MASKED=True)
 
 
 @triton.jit
-def _turned(
-    source: tl.tensor,
-    turn: tl.tensor,
-    gain: tl.tensor,
-    inside: tl.tensor,
-    dims: tl.tensor,
-    HALF: tl.constexpr,
+def _load_rotated(
+    queries: tl.tensor, cos_sin: tl.tensor, scale: tl.tensor, mask: tl.tensor, sizes: _Sizes
 ) -> tl.tensor:
-    """The queries at `source`, each rotated by the cosines and sines at its `turn`, times its `gain`."""
-    own = tl.load(source + dims, inside, 0.0)
-    partner = tl.load(source + (dims + HALF) % (2 * HALF), inside, 0.0).to(tl.float32)
-    cos, sin = tl.load(turn + dims % HALF, inside, 0.0), tl.load(turn + HALF + dims % HALF, inside, 0.0)
-    return ((own.to(tl.float32) * cos + tl.where(dims < HALF, -partner, partner) * sin) * gain).to(own.dtype)
+    """Load queries, apply a further RoPE rotation, and scale them. Both pointers are [tile rows, 1]."""
+    HALF: tl.constexpr = sizes.head_size // 2
+    dims = tl.arange(0, sizes.padded_head_size)[None, :]
+    own = tl.load(queries + dims, mask, 0.0)
+    paired = tl.load(queries + (dims + HALF) % sizes.head_size, mask, 0.0).to(tl.float32)
+    cos, sin = tl.load(cos_sin + dims % HALF, mask, 0.0), tl.load(cos_sin + HALF + dims % HALF, mask, 0.0)
+    rotated = own.to(tl.float32) * cos + tl.where(dims < HALF, -paired, paired) * sin
+    return (rotated * scale).to(own.dtype)
 
 
-@triton.jit(do_not_specialize=["stripe"])
-def _attend(
-    qkv: tl.tensor, keys: tl.tensor, values: tl.tensor, key_scales: tl.tensor, value_scales: tl.tensor,
-    tables: tl.tensor, tasks: tl.tensor, shard: tl.tensor, SHARDS: tl.constexpr,
-    outs: tl.tensor, lses: tl.tensor, shifts: tl.tensor, turns: tl.tensor, gains: tl.tensor,
-    SCALE: tl.constexpr, SLIDING_WINDOW: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr, GROUP: tl.constexpr,
-    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
+@triton.jit(do_not_specialize=["shard"])
+def _paged_attention(
+    qkv: tl.tensor, layer_kv: LayerKV, page_tables: tl.tensor, tasks: tl.tensor, shard: tl.tensor,
+    partials: Partials, layer_options: AttentionOptions, sizes: _Sizes, GROUPED_BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    task, kv_head = tasks + tl.program_id(0) * _COLUMNS, tl.program_id(1)
-    first_row, row_count = tl.load(task), tl.load(task + 1)
-    if row_count == 0:
+    task, kv_head = _load_task(tasks + tl.program_id(0) * _TASK_COLUMNS), tl.program_id(1)
+    if task.num_rows == 0:
         return
-    table, start, stop = tables + tl.load(task + 2), tl.load(task + 3), tl.load(task + 4)
-    shift, partial, parts = tl.load(task + 5), tl.load(task + 6), tl.load(task + 7)
+    rows, dims = task.first_row + tl.arange(0, sizes.tile_rows), tl.arange(0, sizes.padded_head_size)[None, :]
+    tokens, heads = rows // sizes.gqa_group, kv_head * sizes.gqa_group + rows % sizes.gqa_group
+    row_mask = rows < task.first_row + task.num_rows
+    mask = row_mask[:, None] & (dims < sizes.head_size)
+    queries = qkv + (tokens * (sizes.gqa_group + 2) * sizes.kv_heads + heads)[:, None] * sizes.head_size
+    positions = tokens + task.position_offset
+    min_position = task.first_row // sizes.gqa_group + task.position_offset
+    kv = _SequenceKV(layer_kv, kv_head, page_tables + task.table_offset, shard)
 
-    rows, dims = first_row + tl.arange(0, ROWS), tl.arange(0, SIZE_BLOCK)[None, :]
-    tokens, heads, real = rows // GROUP, kv_head * GROUP + rows % GROUP, rows < first_row + row_count
-    inside = real[:, None] & (dims < SIZE)
-    source = qkv + (tokens * (GROUP + 2) * KV_HEADS + heads)[:, None] * SIZE
-    positions, earliest = tokens + shift, first_row // GROUP + shift
-    if key_scales is None:
-        kv = keys + kv_head * SIZE, values + kv_head * SIZE
-    else:
-        kv = keys + kv_head * SIZE, values + kv_head * SIZE, key_scales + kv_head, value_scales + kv_head  # type: ignore[assignment]
-    state = (
-        tl.zeros((ROWS, SIZE_BLOCK), tl.float32),
-        tl.full((ROWS,), _NOTHING, tl.float32),
-        tl.zeros((ROWS,), tl.float32),
+    state = _Softmax(
+        weighted_values=tl.zeros((sizes.tile_rows, sizes.padded_head_size), tl.float32),
+        max_score=tl.full((sizes.tile_rows,), EMPTY_LSE, tl.float32),
+        weight_sum=tl.zeros((sizes.tile_rows,), tl.float32),
     )
-    if BLOCK:
-        gain = tl.load(gains + positions // BLOCK, real, 1.0)[:, None]
-        for block in range(start // BLOCK, tl.cdiv(stop, BLOCK)):
-            turn = turns + tl.load(shifts + positions // BLOCK * BLOCKS + block, real, 0)[:, None] * SIZE
-            state = _attend_range(
-                state, _turned(source, turn, gain, inside, dims, SIZE // 2), positions, earliest, kv,
-                table, shard, tl.maximum(start, block * BLOCK), tl.minimum(stop, (block + 1) * BLOCK),
-                SHARDS, SCALE, SLIDING_WINDOW, KV_HEADS, SIZE, SIZE_BLOCK, KEYS,
-            )  # fmt: skip
+    if layer_options.grouped_block:  # `--rope grouped` rotates the queries anew for each block of keys
+        BLOCK: tl.constexpr = layer_options.grouped_block
+        score_scale = tl.load(layer_options.score_scales + positions // BLOCK, row_mask, 1.0)[:, None]
+        page_shifts = layer_options.page_shifts + positions // BLOCK * GROUPED_BLOCKS
+        for block in range(task.key_start // BLOCK, tl.cdiv(task.key_stop, BLOCK)):
+            shift = tl.load(page_shifts + block, row_mask, 0)
+            cos_sin = layer_options.rotations + shift[:, None] * sizes.head_size
+            rotated = _load_rotated(queries, cos_sin, score_scale, mask, sizes)
+            start = tl.maximum(task.key_start, block * BLOCK)
+            stop = tl.minimum(task.key_stop, (block + 1) * BLOCK)
+            tile = _QueryTile(rotated, positions, min_position)
+            state = _attend_range(state, tile, kv, start, stop, layer_options, sizes)
     else:
-        state = _attend_range(
-            state, tl.load(source + dims, inside, 0.0), positions, earliest, kv, table, shard, start, stop,
-            SHARDS, SCALE, SLIDING_WINDOW, KV_HEADS, SIZE, SIZE_BLOCK, KEYS,
+        tile = _QueryTile(tl.load(queries + dims, mask, 0.0), positions, min_position)
+        state = _attend_range(state, tile, kv, task.key_start, task.key_stop, layer_options, sizes)
+
+    weight_sum = tl.where(state.weight_sum == 0, 1.0, state.weight_sum)  # 0 if the row saw no key
+    partial = tokens * task.partial_stride + task.partial_offset
+    index = partial * sizes.gqa_group * sizes.kv_heads + heads
+    out = state.weighted_values / weight_sum[:, None]
+    tl.store(partials.out + index[:, None] * sizes.head_size + dims, out, mask)
+    tl.store(partials.lse + index, (state.max_score + tl.log2(weight_sum)) * _LN_2, row_mask)
+
+
+def as_kernel_argument(options: AttentionOptions) -> AttentionOptions:
+    """Make the numbers compile-time constants, and drop the tables of a layer that does not read them."""
+    if not options.grouped_block:
+        options = options._replace(page_shifts=None, rotations=None, score_scales=None)
+    return AttentionOptions(*(tl.constexpr(each) if isinstance(each, Real) else each for each in options))
+
+
+class AttentionLaunch:
+    """One table of tasks on the device, ready to run for any layer."""
+
+    def __init__(
+        self, tasks: Tensor, page_tables: Tensor, shard: KVShard, tile: TileConfig, shape: ModelShape
+    ) -> None:
+        self._tasks, self._page_tables, self._shard, self._tile = tasks, page_tables, shard.first, tile
+        self._grid = len(tasks) // TASK_COLUMNS, shape.kv_heads
+        self._sizes = _Sizes(
+            gqa_group=tl.constexpr(shape.gqa_group),
+            kv_heads=tl.constexpr(shape.kv_heads),
+            head_size=tl.constexpr(shape.head_size),
+            padded_head_size=tl.constexpr(padded_head_size(shape.head_size)),
+            tile_rows=tl.constexpr(tile.rows),
+            tile_keys=tl.constexpr(tile.keys),
+            num_shards=tl.constexpr(shard.step),
+        )
+
+    def run(self, qkv: Tensor, kv: LayerKV, options: AttentionOptions, partials: Partials) -> None:
+        """`options` comes from `as_kernel_argument`."""
+        grouped_blocks = 0 if options.page_shifts is None else len(options.page_shifts)
+        _paged_attention[self._grid](
+            qkv, kv, self._page_tables, self._tasks, self._shard, partials, options, self._sizes,
+            grouped_blocks, num_warps=self._tile.num_warps, num_stages=self._tile.num_stages,
         )  # fmt: skip
-
-    mixed, peak, total = state
-    total = tl.where(total == 0, 1.0, total)
-    at = (partial + tokens * parts) * GROUP * KV_HEADS + heads
-    tl.store(outs + at[:, None] * SIZE + dims, mixed / total[:, None], inside)
-    tl.store(lses + at, (peak + tl.log2(total)) * _LN_2, real)
-
-
-@triton.jit
-def _merge(
-    outs: tl.tensor, lses: tl.tensor, edges: tl.tensor, merged: tl.tensor, merged_lses: tl.tensor,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, PARTS: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    token = tl.program_id(0)
-    heads, dims = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK), tl.arange(0, SIZE_BLOCK)
-    start, stop = tl.load(edges + token), tl.load(edges + token + 1)
-    mixed = tl.zeros((HEAD_BLOCK, SIZE_BLOCK), tl.float32)
-    peak, total = tl.full((HEAD_BLOCK,), _NOTHING, tl.float32), tl.zeros((HEAD_BLOCK,), tl.float32)
-    for first in range(start, stop, PARTS):
-        parts = first + tl.arange(0, PARTS)[:, None]
-        at, real = parts * HEADS + heads[None, :], (parts < stop) & (heads[None, :] < HEADS)
-        lse = tl.load(lses + at, real, _NOTHING)
-        out = tl.load(outs + at[:, :, None] * SIZE + dims, real[:, :, None] & (dims < SIZE), 0.0)
-        raised = tl.maximum(peak, tl.max(lse, 0))
-        weights, fade = tl.exp(lse - raised[None, :]), tl.exp(peak - raised)
-        mixed = mixed * fade[:, None] + tl.sum(out * weights[:, :, None], 0)
-        peak, total = raised, total * fade + tl.sum(weights, 0)
-    inside = (heads[:, None] < HEADS) & (dims < SIZE)
-    tl.store(merged + (token * HEADS + heads[:, None]) * SIZE + dims, mixed / total[:, None], inside)
-    if merged_lses is not None:
-        tl.store(merged_lses + token * HEADS + heads, peak + tl.log(total), heads < HEADS)
-
-
-@dataclass(frozen=True)
-class Partials:
-    outs: Tensor
-    lses: Tensor  # in base e, as libraries give them
-
-
-def _size_block(shape: ModelShape) -> int:
-    return int(max(16, triton.next_power_of_2(shape.head_size)))
-
-
-def attend(
-    qkv: Tensor, kv: list[Tensor], options: AttentionOptions, tables: Tensor, shard: KVShard, tasks: Tensor,
-    partials: Partials, shape: ModelShape, tiling: Tiling,
-) -> None:  # fmt: skip
-    """qkv: [tokens, ...], rotated queries first; kv: as `TensorPages.layer`; tasks: [tasks * TASK_COLUMNS]."""
-    scales = kv[1] if len(kv) > 1 else (None, None)
-    grouping = (
-        (options.page_shifts, options.rotations, options.score_scales)
-        if options.grouped_block
-        else (None, None, None)
-    )
-    _attend[len(tasks) // TASK_COLUMNS, shape.kv_heads](
-        qkv, *kv[0], *scales, tables, tasks, *shard, partials.outs, partials.lses, *grouping,
-        math.log2(math.e) * options.softmax_scale, options.sliding_window, options.grouped_block, len(options.page_shifts), shape.gqa_group, shape.kv_heads,
-        shape.head_size, _size_block(shape), tiling.rows, tiling.keys,
-        num_warps=tiling.warps, num_stages=tiling.stages,
-    )  # fmt: skip
-
-
-def merge(partials: Partials, edges: Tensor, out: Tensor, lse: Tensor | None, shape: ModelShape) -> None:
-    """Token t's partials are edges[t] up to edges[t + 1]. out: [tokens, heads * head size]."""
-    parts, heads = (32, 1) if len(out) <= _FEW_TOKENS else (1, 16)
-    _merge[len(out), triton.cdiv(shape.heads, heads)](
-        partials.outs, partials.lses, edges, out, lse,
-        shape.heads, shape.head_size, _size_block(shape), parts, heads,
-    )  # fmt: skip

@@ -1,4 +1,4 @@
-"""Deciding at start-up, on the device at hand, whether a library's attention beats ours."""
+"""Autotuning prefill attention at start-up: timing cuDNN and FlashAttention against Triton on this GPU."""
 
 import logging
 import time
@@ -10,64 +10,83 @@ from torch import Tensor
 from longreach_engine.config import PAGE_SIZE, pages_for
 from longreach_engine.kernels.batch import AttentionMetadata, Batch
 from longreach_engine.kernels.gpu.kv_cache import TritonKVCache
-from longreach_engine.kernels.gpu.library import Library
+from longreach_engine.kernels.gpu.library_attention import AttentionLibrary
 
-_PAST_RUNS = 4  # the trial's past, in runs of the least size
-_TOLERANCE = 0.02  # relative; several times what rounding to bfloat16 explains
+_CONTEXT_RUNS = 4  # the trial's context, in runs of the smallest size
+_REPEATS = 3
+_TOLERANCE = 0.02  # relative; several times the error of rounding to bfloat16
 
 _log = logging.getLogger(__name__)
 
 
+def fastest_library(
+    kv_cache: TritonKVCache, candidates: list[AttentionLibrary], query_len: int, limit: int
+) -> AttentionLibrary | None:
+    """The fastest candidate that agrees with Triton, warmed up, or None if Triton is faster.
+
+    The trial is one chunk of `query_len` tokens. It overwrites some KV, and sets `kv_cache.library`.
+    """
+    if not candidates:
+        return None
+    max_pages, min_run_pages = limit // PAGE_SIZE, candidates[0].min_run_pages
+    context_pages = min(max_pages - pages_for(query_len), _CONTEXT_RUNS * min_run_pages)
+    if context_pages < min_run_pages or query_len < candidates[0].min_query_size:
+        return None  # no chunk would be large enough for a library
+    batch, qkv = _random_prefill(kv_cache, context_pages * PAGE_SIZE, query_len)
+
+    def trial(library: AttentionLibrary | None) -> tuple[Tensor, float]:
+        kv_cache.library = library
+        context = kv_cache.bind(batch)
+        return _timed(lambda: context.attend(0, qkv))
+
+    expected, best_seconds = trial(None)
+    fastest = None
+    for library in candidates:
+        try:
+            result, seconds = trial(library)
+            agrees = (result - expected).norm() <= _TOLERANCE * expected.norm()  # false for NaN too
+            if not agrees:
+                _log.warning(
+                    "%s attention disagrees with Triton's on this device, and is not used.", library.name
+                )
+            elif seconds < best_seconds:
+                _warm_up(library, kv_cache, max_pages)
+                fastest, best_seconds = library, seconds
+        except RuntimeError as error:  # each library supports only some devices, dtypes and head sizes
+            _log.info("%s attention cannot run this model: %s", library.name, error)
+    return fastest
+
+
+def _random_prefill(kv_cache: TritonKVCache, context_len: int, query_len: int) -> tuple[Batch, Tensor]:
+    """Fill the first pages of layer 0 with noise. Returns a batch of one chunk on them, and its qkv."""
+    shape, kv, length = kv_cache.shape, kv_cache.pages.kv[0], context_len + query_len
+    kv[:, :length].normal_()
+    qkv = kv.new_empty(query_len, (shape.heads + 2 * shape.kv_heads) * shape.head_size).normal_()
+    metadata = AttentionMetadata(
+        context_lens=np.array([context_len], np.int32),
+        query_lens=np.array([query_len], np.int32),
+        table_offsets=np.zeros(1, np.int32),
+        page_tables=np.arange(pages_for(length), dtype=np.int32),
+    )
+    zeros, no_angles = np.zeros(query_len, np.int32), np.zeros(0, np.float32)
+    return Batch(zeros, zeros, no_angles, no_angles, metadata, num_logits=metadata.query_lens), qkv
+
+
 def _timed(work: Callable[[], Tensor]) -> tuple[Tensor, float]:
+    """The result of a first call, and the best time of the next few."""
     result, times = work().float(), []
-    for _ in range(3):
+    for _ in range(_REPEATS):
         started = time.perf_counter()
         work()[0, 0].item()  # reading a value waits for the device
         times.append(time.perf_counter() - started)
     return result, min(times)
 
 
-def fastest_library(
-    memory: TritonKVCache, candidates: list[Library], tokens: int, limit: int
-) -> Library | None:
-    """Race on a chunk of `tokens`, and plan every shape that the winner will meet. Overwrites some KV."""
-    if not candidates:
-        return None
-    shape, kv, pages = memory.shape, memory.pages.kv[0], limit // PAGE_SIZE
-    past = min(pages - pages_for(tokens), _PAST_RUNS * candidates[0].least_pages)
-    if past < candidates[0].least_pages or tokens < candidates[0].query_sizes[-1]:
-        return None
-    kv[:, : past * PAGE_SIZE + tokens].normal_()
-    qkv = kv.new_empty(tokens, (shape.heads + 2 * shape.kv_heads) * shape.head_size).normal_()
-    start, count, offset = np.array([[past * PAGE_SIZE], [tokens], [0]], np.int32)
-    metadata, rows = (
-        AttentionMetadata(start, count, offset, np.arange(pages, dtype=np.int32)),
-        np.zeros(tokens, np.int32),
-    )
-    batch = Batch(rows, rows, np.zeros(0, np.float32), np.zeros(0, np.float32), metadata, count)
-
-    def trial(library: Library | None) -> tuple[Tensor, float]:
-        memory.library = library
-        step = memory.bind(batch)
-        return _timed(lambda: step.attend(0, qkv))
-
-    (ours, best), winner = trial(None), None
-    for library in candidates:
-        try:
-            theirs, seconds = trial(library)
-            if not (theirs - ours).norm() <= _TOLERANCE * ours.norm():
-                _log.warning(
-                    "%s attention disagrees with Triton's on this device, and is not used.", library.name
-                )
-            elif seconds < best:
-                for size in library.query_sizes:
-                    for run in library.run_sizes(pages):
-                        library.call(
-                            kv.new_zeros(size, shape.heads, shape.head_size),
-                            kv[:, : run * PAGE_SIZE],
-                            shape.softmax_scale,
-                        )
-                best, winner = seconds, library
-        except RuntimeError as error:  # each supports only some devices, types and head sizes
-            _log.info("%s attention cannot run this model: %s", library.name, error)
-    return winner
+def _warm_up(library: AttentionLibrary, kv_cache: TritonKVCache, max_pages: int) -> None:
+    """Call the library on every shape that it will meet, so that no request waits for it to plan one."""
+    shape, (keys, values) = kv_cache.shape, kv_cache.pages.kv[0]
+    for query_size in library.query_sizes:
+        queries = keys.new_zeros(query_size, shape.heads, shape.head_size)
+        for pages in library.run_sizes(max_pages):
+            slots = slice(pages * PAGE_SIZE)
+            library.attend(queries, keys[slots], values[slots], shape.softmax_scale)

@@ -1,7 +1,14 @@
-"""Multiplying rows by the experts that they chose, with no word to the host, so that a graph can hold it.
+"""Fused MoE: a grouped GEMM over all experts. It never syncs with the host, so a CUDA graph can capture it.
 
-A *pick* is one of a token's choices, numbered token by token. Sorted by expert, the picks are cut into
-tiles that each belong to one expert. Weights are [expert][output][input].
+An *assignment* is one of a token's top-k experts, numbered token by token. The assignments are sorted by
+expert, and cut into tiles that each belong to one expert.
+
+    x              [tokens or assignments, K]
+    weight         [experts, N, K]
+    scales         [experts, N], or None
+    sorted_ids     [assignments] in the order of their experts
+    expert_starts  [experts + 1] where each expert's assignments begin in `sorted_ids`
+    out            [assignments, N]
 """
 
 import torch
@@ -9,54 +16,67 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longreach_engine.kernels.gpu.quantized import multiply_tile
+from longreach_engine.kernels.gpu.quantized import gemm_tile
 from longreach_engine.kernels.interface import LinearWeights
 
-_COLUMNS = 64
+_SMALL_TILE_M, _LARGE_TILE_M = 16, 64
+_TILE_N = 64
+_TILE_K_BYTES = 128
 
 
 @triton.jit
-def _multiply_picks(
-    x: tl.tensor, weights: tl.tensor, scales: tl.tensor, order: tl.tensor, edges: tl.tensor, out: tl.tensor,
-    PICKS_PER_ROW: tl.constexpr, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+def _locate_tile(
+    tile: tl.tensor, expert_starts: tl.tensor, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr,
+    TILE_M: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The tile's expert, and where it begins in `sorted_ids`. A spare tile's expert is EXPERTS or more."""
+    experts = tl.arange(0, PADDED_EXPERTS)
+    starts = tl.load(expert_starts + experts, experts < EXPERTS, 0)
+    stops = tl.load(expert_starts + experts + 1, experts < EXPERTS, 0)
+    tile_counts = (stops - starts + TILE_M - 1) // TILE_M
+    tile_stops = tl.cumsum(tile_counts, 0)
+    expert = tl.sum((tile_stops <= tile).to(tl.int64))
+    index_in_expert = tile - tile_stops + tile_counts
+    return expert, tl.sum(tl.where(experts == expert, starts + index_in_expert * TILE_M, 0))
+
+
+@triton.jit
+def _grouped_gemm(
+    x: tl.tensor, weight: tl.tensor, scales: tl.tensor, sorted_ids: tl.tensor, expert_starts: tl.tensor,
+    out: tl.tensor, ASSIGNMENTS_PER_ROW: tl.constexpr, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile, experts = tl.program_id(0), tl.arange(0, EXPERT_BLOCK)
-    starts = tl.load(edges + experts, experts < EXPERTS, 0)
-    stops = tl.load(edges + experts + 1, experts < EXPERTS, 0)
-    tiles = (stops - starts + ROWS - 1) // ROWS
-    ends = tl.cumsum(tiles, 0)
-    expert = tl.sum((ends <= tile).to(tl.int64))
+    expert, first = _locate_tile(tl.program_id(0), expert_starts, EXPERTS, PADDED_EXPERTS, TILE_M)
     if expert >= EXPERTS:
         return
-    places = tl.sum(tl.where(experts == expert, starts + (tile - ends + tiles) * ROWS, 0)) + tl.arange(
-        0, ROWS
-    )
-    real = places < tl.load(edges + expert + 1)
-    picks, columns = tl.load(order + places, real, 0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    left, outputs = x + picks // PICKS_PER_ROW * INPUTS, expert * OUTPUTS + columns
-    total = multiply_tile(left, weights, scales, outputs, columns < OUTPUTS, INPUTS, DEPTH)
-    tl.store(
-        out + picks[:, None] * OUTPUTS + columns[None, :], total, real[:, None] & (columns[None, :] < OUTPUTS)
-    )
+    indices, columns = first + tl.arange(0, TILE_M), tl.program_id(1) * TILE_N + tl.arange(0, TILE_N)
+    row_mask = indices < tl.load(expert_starts + expert + 1)
+    assignments = tl.load(sorted_ids + indices, row_mask, 0)
+    x_rows = x + assignments // ASSIGNMENTS_PER_ROW * K
+    total = gemm_tile(x_rows, weight, scales, expert * N + columns, columns < N, K, TILE_K)
+    mask = row_mask[:, None] & (columns[None, :] < N)
+    tl.store(out + assignments[:, None] * N + columns[None, :], total, mask)
 
 
-class Picks:
-    def __init__(self, chosen: Tensor, experts: int) -> None:
-        """chosen: [tokens, active experts]."""
-        by_expert, self._order = chosen.flatten().sort()
-        self._edges = torch.searchsorted(
-            by_expert, torch.arange(experts + 1, device=chosen.device), out_int32=True
-        )
+class ExpertAssignments:
+    def __init__(self, expert_ids: Tensor, num_experts: int) -> None:
+        """expert_ids: [tokens, top k]."""
+        sorted_experts, self._sorted_ids = expert_ids.flatten().sort()
+        boundaries = torch.arange(num_experts + 1, device=expert_ids.device)
+        self._expert_starts = torch.searchsorted(sorted_experts, boundaries, out_int32=True)
 
-    def multiply(self, x: Tensor, layers: LinearWeights) -> Tensor:
-        """`x` has a row for each token, or for each pick. The result has one for each pick."""
-        picks, experts = len(self._order), len(self._edges) - 1
-        outputs, inputs = len(layers.weight) // experts, layers.weight.shape[1]
-        out, rows = x.new_empty(picks, outputs), 16 if picks <= 16 * experts else 64
-        if picks:
-            _multiply_picks[picks // rows + min(experts, picks), triton.cdiv(outputs, _COLUMNS)](
-                x, layers.weight, layers.scales, self._order, self._edges, out, picks // len(x), experts,
-                triton.next_power_of_2(experts), outputs, inputs, rows, _COLUMNS, 128 // x.itemsize,
-            )  # fmt: skip
+    def grouped_gemm(self, x: Tensor, experts: LinearWeights) -> Tensor:
+        """Multiply each assignment's row of `x` by its expert's weight."""
+        assignments, num_experts = len(self._sorted_ids), len(self._expert_starts) - 1
+        n, k = len(experts.weight) // num_experts, experts.weight.shape[1]
+        out = x.new_empty(assignments, n)
+        if not assignments:
+            return out
+        tile_m = _SMALL_TILE_M if assignments <= _SMALL_TILE_M * num_experts else _LARGE_TILE_M
+        max_tiles = assignments // tile_m + min(num_experts, assignments)  # each may end in a partial tile
+        _grouped_gemm[max_tiles, triton.cdiv(n, _TILE_N)](
+            x, experts.weight, experts.scales, self._sorted_ids, self._expert_starts, out,
+            assignments // len(x), num_experts, triton.next_power_of_2(num_experts),
+            n, k, tile_m, _TILE_N, _TILE_K_BYTES // x.itemsize,
+        )  # fmt: skip
         return out

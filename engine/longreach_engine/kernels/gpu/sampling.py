@@ -1,13 +1,20 @@
-"""Choosing tokens on the device, with no sort and no wait for the host.
+"""Sampling on the GPU, with no sort and no sync with the host.
 
-A draw is the largest of the logits plus Gumbel noise. If it lies outside the nucleus, every token
-that is no likelier is ruled out and the largest of the rest is taken, under the same noise.
+A token is sampled by the Gumbel-max trick. Top-k and min-p set a lowest logit. Top-p is rejection sampling:
+if the token lies outside the nucleus, it and every token that is no likelier are ruled out, and the best of
+the rest is taken under the same noise.
+
+    logits       [rows, vocabulary] in float32
+    settings     [rows, 3] as `_settings` gives them
+    kth_logits   [rows] the lowest logit that top-k allows
+    seeds        [rows]
+    sampled      [rows] token ids, or -1 where the logits were not finite
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,126 +24,164 @@ import xxhash
 from torch import Tensor
 
 from longreach_engine.kernels.gpu.transfer import download, upload
-from longreach_engine.messages import Logprobs
+from longreach_engine.messages import Logprobs, Sampling
 from longreach_engine.plan import SampledToken, SamplingMetadata
 
-_BLOCK = 4096
+_MAX_TILE = 4096
 _INFINITY = tl.constexpr(math.inf)
 
 
+class _Distribution(NamedTuple):
+    """One row's distribution before top-p."""
+
+    logits: tl.tensor  # a pointer
+    max_logit: tl.tensor
+    min_logit: tl.tensor  # top-k and min-p rule out anything lower
+    inverse_temperature: tl.tensor
+
+
 @triton.jit
-def _gumbel(seed: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    # The winners come from the smallest uniforms, where float32 is finest but log(1 - u) is not.
+def _gumbel_noise(seed: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    # Small uniforms give the winning noise. float32 resolves them well but 1 - u loses that, so use a series.
     uniform = tl.rand(seed, tokens) + 2.0**-32
-    return -tl.log(tl.where(uniform < 2.0**-10, uniform + uniform * uniform / 2, -tl.log(1 - uniform)))
+    exponential = tl.where(uniform < 2.0**-10, uniform + uniform * uniform / 2, -tl.log(1 - uniform))
+    return -tl.log(exponential)
 
 
 @triton.jit
-def _best(
-    logits: tl.tensor, peak: tl.tensor, sharpness: tl.tensor, floor: tl.tensor, rejected: tl.tensor,
-    seed: tl.tensor, NOISY: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """The best score, and its token, among logits that are at least `floor` and above `rejected`."""
-    scores, winners = tl.full((BLOCK,), -_INFINITY, tl.float32), tl.zeros((BLOCK,), tl.int32)
-    for first in range(0, SIZE, BLOCK):
-        tokens = first + tl.arange(0, BLOCK)
-        score = tl.load(logits + tokens, tokens < SIZE, -_INFINITY)
-        if NOISY:
-            allowed = (score >= floor) & (score > rejected)
-            score = tl.where(allowed, (score - peak) * sharpness + _gumbel(seed, tokens), -_INFINITY)
-        else:
-            score = tl.where(score == score, score, _INFINITY)  # so that a NaN is noticed
-        scores, winners = tl.maximum(scores, score), tl.where(score > scores, tokens, winners)
+def _reduce_argmax(scores: tl.tensor, tokens: tl.tensor, VOCAB_SIZE: tl.constexpr) -> tl.tuple:
+    """The best score, and the lowest token id that has it."""
     best = tl.max(scores)
-    return best, tl.min(tl.where(scores == best, winners, SIZE))
+    return best, tl.min(tl.where(scores == best, tokens, VOCAB_SIZE))
 
 
 @triton.jit
-def _share_above(
-    logits: tl.tensor, peak: tl.tensor, sharpness: tl.tensor, floor: tl.tensor, level: tl.tensor,
-    SIZE: tl.constexpr, BLOCK: tl.constexpr,
+def _argmax(logits: tl.tensor, VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
+    """The largest logit and its token. NaN counts as infinity, so that the caller notices it."""
+    best, best_tokens = tl.full((TILE,), -_INFINITY, tl.float32), tl.zeros((TILE,), tl.int32)
+    for first in range(0, VOCAB_SIZE, TILE):
+        tokens = first + tl.arange(0, TILE)
+        tile = tl.load(logits + tokens, tokens < VOCAB_SIZE, -_INFINITY)
+        scores = tl.where(tile == tile, tile, _INFINITY)
+        best, best_tokens = tl.maximum(best, scores), tl.where(scores > best, tokens, best_tokens)
+    return _reduce_argmax(best, best_tokens, VOCAB_SIZE)
+
+
+@triton.jit
+def _gumbel_argmax(
+    row: _Distribution, rejected_logit: tl.tensor, seed: tl.tensor, VOCAB_SIZE: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Of the probability at or above `floor`, the part that is above `level`."""
-    above, total = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
-    for first in range(0, SIZE, BLOCK):
-        tokens = first + tl.arange(0, BLOCK)
-        logit = tl.load(logits + tokens, tokens < SIZE, -_INFINITY)
-        weight = tl.where(logit >= floor, tl.exp((logit - peak) * sharpness), 0.0)
-        above, total = above + tl.where(logit > level, weight, 0.0), total + weight
+    """Sample among the tokens whose logits are above `rejected_logit`."""
+    best, best_tokens = tl.full((TILE,), -_INFINITY, tl.float32), tl.zeros((TILE,), tl.int32)
+    for first in range(0, VOCAB_SIZE, TILE):
+        tokens = first + tl.arange(0, TILE)
+        tile = tl.load(row.logits + tokens, tokens < VOCAB_SIZE, -_INFINITY)
+        allowed = (tile >= row.min_logit) & (tile > rejected_logit)
+        noisy = (tile - row.max_logit) * row.inverse_temperature + _gumbel_noise(seed, tokens)
+        scores = tl.where(allowed, noisy, -_INFINITY)
+        best, best_tokens = tl.maximum(best, scores), tl.where(scores > best, tokens, best_tokens)
+    return _reduce_argmax(best, best_tokens, VOCAB_SIZE)[1]
+
+
+@triton.jit
+def _probability_above(
+    row: _Distribution, logit: tl.tensor, VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    """The total probability of the tokens whose logits are above `logit`."""
+    above, total = tl.zeros((TILE,), tl.float32), tl.zeros((TILE,), tl.float32)
+    for first in range(0, VOCAB_SIZE, TILE):
+        tokens = first + tl.arange(0, TILE)
+        tile = tl.load(row.logits + tokens, tokens < VOCAB_SIZE, -_INFINITY)
+        weight = tl.where(
+            tile >= row.min_logit, tl.exp((tile - row.max_logit) * row.inverse_temperature), 0.0
+        )
+        above, total = above + tl.where(tile > logit, weight, 0.0), total + weight
     return tl.sum(above) / tl.sum(total)
 
 
 @triton.jit
 def _sample(
-    logits: tl.tensor, settings: tl.tensor, floors: tl.tensor, seeds: tl.tensor, chosen: tl.tensor,
-    SIZE: tl.constexpr, BLOCK: tl.constexpr,
+    logits: tl.tensor, settings: tl.tensor, kth_logits: tl.tensor, seeds: tl.tensor, sampled: tl.tensor,
+    VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0)
-    logits, seed, floor = logits + row * SIZE, tl.load(seeds + row), tl.load(floors + row)
-    sharpness, top_p = tl.load(settings + 3 * row), tl.load(settings + 3 * row + 1)
-    rejected = tl.full((), -_INFINITY, tl.float32)
-    peak, token = _best(logits, floor, sharpness, floor, rejected, seed, False, SIZE, BLOCK)
-    finite = tl.abs(peak) < _INFINITY
-    floor = tl.maximum(floor, peak + tl.load(settings + 3 * row + 2))
-    drawing = finite & (sharpness > 0)
-    while drawing:
-        token = _best(logits, peak, sharpness, floor, rejected, seed, True, SIZE, BLOCK)[1]
-        rejected = tl.load(logits + token)
-        drawing = (top_p < 1) & (rejected < peak)
-        if drawing:
-            drawing = _share_above(logits, peak, sharpness, floor, rejected, SIZE, BLOCK) >= top_p
-    tl.store(chosen + row, tl.where(finite, token, -1))
+    index = tl.program_id(0)
+    logits, settings, seed = logits + index * VOCAB_SIZE, settings + index * 3, tl.load(seeds + index)
+    inverse_temperature, top_p, min_p_offset = tl.load(settings), tl.load(settings + 1), tl.load(settings + 2)
+    max_logit, token = _argmax(logits, VOCAB_SIZE, TILE)
+    min_logit = tl.maximum(tl.load(kth_logits + index), max_logit + min_p_offset)
+    row = _Distribution(logits, max_logit, min_logit, inverse_temperature)
+
+    is_finite = tl.abs(max_logit) < _INFINITY
+    needs_sample = is_finite & (inverse_temperature > 0)
+    last_logit = tl.full((), -_INFINITY, tl.float32)
+    while needs_sample:
+        token = _gumbel_argmax(row, last_logit, seed, VOCAB_SIZE, TILE)
+        last_logit = tl.load(logits + token)
+        needs_sample = (top_p < 1) & (last_logit < max_logit)  # the likeliest token is always in the nucleus
+        if needs_sample:
+            needs_sample = _probability_above(row, last_logit, VOCAB_SIZE, TILE) >= top_p
+    tl.store(sampled + index, tl.where(is_finite, token, -1))
 
 
 @dataclass(frozen=True)
-class Drawn:
-    tokens: Tensor  # on the device, and valid ids even where the logits were not finite
+class PendingSamples:
+    tokens: Tensor  # on the device. They are valid ids even where the logits were not finite.
     wait: Callable[[], list[SampledToken | None]]
 
 
-def _settings(draw: SamplingMetadata) -> tuple[float, float, float]:
-    """1 / temperature (0 for greedy), top_p, and how far below the peak min_p reaches."""
-    sampling = draw.params
-    if sampling.greedy:
-        return 0, 1, 0
-    sliding_window = math.log(sampling.min_p) * sampling.temperature if sampling.min_p else -math.inf
-    return 1 / sampling.temperature, sampling.top_p, sliding_window
+def sample(logits: Tensor, raw_logits: Tensor, metadata: list[SamplingMetadata]) -> PendingSamples:
+    """Queue the sampling of a token from each row of `logits`. Logprobs come from `raw_logits`."""
+    sampled = _launch(logits, metadata)
+    tokens, results = sampled.clamp(min=0), [sampled]
+    top_counts = [each.params.logprobs for each in metadata]
+    if requested := [count for count in top_counts if count is not None]:
+        logprobs = raw_logits.log_softmax(1)
+        token_logprobs = logprobs.gather(1, tokens[:, None].long())[:, 0]
+        results += [token_logprobs, *logprobs.topk(min(max(requested), logits.shape[1]))]
+    wait_for_results = download(results)
+
+    def wait() -> list[SampledToken | None]:
+        return [_sampled_token(*row) for row in zip(top_counts, *wait_for_results(), strict=True)]
+
+    return PendingSamples(tokens, wait)
 
 
-def sample(logits: Tensor, raw: Tensor, draws: list[SamplingMetadata]) -> Drawn:
-    """Draw from `logits`, with logprobs from `raw`. Both: [draws, vocabulary], in float32."""
-    size = logits.shape[1]
-    ranks = [draw.params.top_k if 1 < draw.params.top_k < size else 0 for draw in draws]
-    seeds = [xxhash.xxh3_64_intdigest(str(draw.seed).encode()) >> 1 for draw in draws]
-    arrays = [
-        np.array([_settings(draw) for draw in draws], np.float32),
-        np.full(len(draws), -np.inf, np.float32),
-    ]
-    settings, floors, seeded, ranked = upload(
-        [*arrays, np.array(seeds, np.int64), np.array(ranks, np.int64)], logits.device
+def _launch(logits: Tensor, metadata: list[SamplingMetadata]) -> Tensor:
+    rows, vocab_size = len(metadata), logits.shape[1]
+    top_ks = [each.params.top_k if 1 < each.params.top_k < vocab_size else 0 for each in metadata]
+    int63_seeds = [xxhash.xxh3_64_intdigest(str(each.seed).encode()) >> 1 for each in metadata]
+    settings, kth_logits, seeds, top_k = upload(
+        [
+            np.array([_settings(each.params) for each in metadata], np.float32),
+            np.full(rows, -np.inf, np.float32),
+            np.array(int63_seeds, np.int64),
+            np.array(top_ks, np.int64),
+        ],
+        logits.device,
     )
-    if any(ranks):
-        kth = logits.topk(max(ranks)).values.gather(1, (ranked[:, None] - 1).clamp(min=0))
-        floors = torch.where(ranked > 0, kth[:, 0], floors)
-    chosen = torch.empty(len(draws), dtype=torch.int32, device=logits.device)
-    block = min(_BLOCK, triton.next_power_of_2(size))
-    _sample[(len(draws),)](logits, settings, floors, seeded, chosen, size, block, num_warps=16)
+    if any(top_ks):
+        kth_largest = logits.topk(max(top_ks)).values.gather(1, (top_k[:, None] - 1).clamp(min=0))
+        kth_logits = torch.where(top_k > 0, kth_largest[:, 0], kth_logits)
+    sampled = torch.empty(rows, dtype=torch.int32, device=logits.device)
+    tile = min(_MAX_TILE, triton.next_power_of_2(vocab_size))
+    _sample[(rows,)](logits, settings, kth_logits, seeds, sampled, vocab_size, tile, num_warps=16)
+    return sampled
 
-    tokens, results = chosen.clamp(min=0), [chosen]
-    counts = [draw.params.logprobs for draw in draws]
-    if wanted := [count for count in counts if count is not None]:
-        logprobs = raw.log_softmax(1)
-        results += [logprobs.gather(1, tokens[:, None].long())[:, 0], *logprobs.topk(min(max(wanted), size))]
-    fetch = download(results)
 
-    def one(count: int | None, token: int, *scores: Any) -> SampledToken | None:
-        if token < 0:
-            return None
-        if count is None:
-            return SampledToken(token)
-        logprob, values, likeliest = scores
-        return SampledToken(
-            token, Logprobs(logprob, tuple(zip(likeliest[:count], values[:count], strict=True)))
-        )
+def _settings(params: Sampling) -> tuple[float, float, float]:
+    """1 / temperature (0 for greedy), top_p, and the lowest logit that min_p allows, less the largest."""
+    if params.greedy:
+        return 0, 1, 0
+    min_p_offset = math.log(params.min_p) * params.temperature if params.min_p else -math.inf
+    return 1 / params.temperature, params.top_p, min_p_offset
 
-    return Drawn(tokens, lambda: [one(*row) for row in zip(counts, *fetch(), strict=True)])
+
+def _sampled_token(top_count: int | None, token: int, *logprobs: Any) -> SampledToken | None:
+    if token < 0:
+        return None
+    if top_count is None:
+        return SampledToken(token)
+    token_logprob, top_logprobs, top_tokens = logprobs
+    top = zip(top_tokens[:top_count], top_logprobs[:top_count], strict=True)
+    return SampledToken(token, Logprobs(token_logprob, tuple(top)))

@@ -1,6 +1,7 @@
-"""Letting decodes read a common prefix together, in wide tasks, and only the rest each by itself.
+"""Cascade attention: decodes read a shared prefix together, in prefill tiles, and their suffixes apart.
 
-The tasks do not know the keys' true positions, so this suits only layers that see a plain past.
+The tasks count positions from the end of the prefix, so this does not suit a sliding window or
+`--rope grouped`.
 """
 
 from collections.abc import Iterator
@@ -11,43 +12,62 @@ import numpy as np
 
 from longreach_engine.config import PAGE_SIZE
 from longreach_engine.kernels.batch import AttentionMetadata
-from longreach_engine.kernels.gpu.tasks import SHARED_WAVES, TASK_COLUMNS, Ints, TaskPlan, Tiling, plan_tasks
+from longreach_engine.kernels.gpu.split_k import (
+    SHARED_PREFIX_WAVES,
+    TASK_COLUMNS,
+    Ints,
+    SplitKPlan,
+    Task,
+    plan_split_k,
+)
+from longreach_engine.kernels.gpu.tiles import AttentionTiles
 from longreach_engine.kernels.shared_prefix import SharedPrefixGroup, shared_prefix_groups
 
-_LEAST_PARTY = 3  # fewer decodes gain too little
+_MIN_GROUP_SIZE = 3  # fewer decodes gain too little
 
 
-def plan_shared_tasks(
-    metadata: AttentionMetadata, group: int, tilings: tuple[Tiling, Tiling], spare: Ints
-) -> TaskPlan:
-    """As `plan_tasks`. The sizes of the result do not depend on who shares what, so graphs can replay it."""
-    decodes, wide = int((metadata.query_lens == 1).sum()), tilings[1]
-    if decodes < _LEAST_PARTY:
-        return plan_tasks(metadata, group, tilings, spare)
-    large = [party for party in shared_prefix_groups(metadata) if party.stop - party.first >= _LEAST_PARTY]
-    blocks = sum(-(-(stop - first) * group // wide.rows) for first, stop, _ in large)
-    most_splits, skipped = max(1, SHARED_WAVES * wide.wave // max(blocks, 1)), np.zeros_like(spare)
-    for first, stop, pages in large:
-        skipped[first:stop] = pages
-    own = replace(
+def plan_cascade(
+    metadata: AttentionMetadata, gqa_group: int, tiles: AttentionTiles, extra_partials: Ints
+) -> SplitKPlan:
+    """As `plan_split_k`. The plan's sizes do not depend on who shares what, so a CUDA graph can replay it."""
+    decodes, tile = int((metadata.query_lens == 1).sum()), tiles.prefill
+    if decodes < _MIN_GROUP_SIZE:
+        return plan_split_k(metadata, gqa_group, tiles, extra_partials)
+    groups = [each for each in shared_prefix_groups(metadata) if each.stop - each.first >= _MIN_GROUP_SIZE]
+    query_tiles = sum(-(-(stop - first) * gqa_group // tile.rows) for first, stop, _ in groups)
+    max_splits = max(1, SHARED_PREFIX_WAVES * tile.wave // max(query_tiles, 1))
+
+    prefix_pages = np.zeros_like(extra_partials)
+    for first, stop, pages in groups:
+        prefix_pages[first:stop] = pages
+    suffixes = replace(
         metadata,
-        context_lens=metadata.context_lens - skipped * PAGE_SIZE,
-        table_offsets=metadata.table_offsets + skipped,
+        context_lens=metadata.context_lens - prefix_pages * PAGE_SIZE,
+        table_offsets=metadata.table_offsets + prefix_pages,
     )
-    plan = plan_tasks(own, group, tilings, spare + np.minimum(skipped, most_splits), large)
+    prefix_splits = np.minimum(prefix_pages, max_splits)
+    plan = plan_split_k(suffixes, gqa_group, tiles, extra_partials + prefix_splits, equal_splits=groups)
 
-    def tasks_of(party: SharedPrefixGroup) -> Iterator[tuple[int, ...]]:
-        """They fill the last partials of each of the party's tokens."""
-        token, table = metadata.query_lens[: party.first].sum(), metadata.table_offsets[party.first]
-        parts, splits = plan.edges[token + 1] - plan.edges[token], min(most_splits, party.pages)
-        rows, shift = (party.stop - party.first) * group, party.pages * PAGE_SIZE  # so that no key is masked
-        for split, row in product(range(splits), range(0, rows, wide.rows)):
-            start, stop = (party.pages * edge // splits * PAGE_SIZE for edge in (split, split + 1))
-            partial = plan.edges[token + 1] - splits + split - token * parts
-            yield token * group + row, min(wide.rows, rows - row), table, start, stop, shift, partial, parts
+    def prefix_tasks(group: SharedPrefixGroup) -> Iterator[Task]:
+        """They fill the last partials of each of the group's tokens."""
+        first_token, splits = metadata.query_lens[: group.first].sum(), min(max_splits, group.pages)
+        partials_start, partials_stop = plan.partial_starts[first_token : first_token + 2]
+        partial_stride, rows = partials_stop - partials_start, (group.stop - group.first) * gqa_group
+        table_offset = metadata.table_offsets[group.first]
+        for split, row in product(range(splits), range(0, rows, tile.rows)):
+            yield Task(
+                first_row=first_token * gqa_group + row,
+                num_rows=min(tile.rows, rows - row),
+                table_offset=table_offset,
+                key_start=group.pages * split // splits * PAGE_SIZE,
+                key_stop=group.pages * (split + 1) // splits * PAGE_SIZE,
+                position_offset=group.pages * PAGE_SIZE,  # past the prefix, so the causal mask hides no key
+                partial_offset=partials_stop - splits + split - first_token * partial_stride,
+                partial_stride=partial_stride,
+            )
 
-    most_blocks = decodes // _LEAST_PARTY + decodes * group // wide.rows
-    shared = np.zeros((max(most_blocks, SHARED_WAVES * wide.wave), TASK_COLUMNS), np.int32)
-    tasks = [task for party in large for task in tasks_of(party)]
-    shared[: len(tasks)] = np.reshape(tasks, (-1, TASK_COLUMNS))
-    return TaskPlan([plan.tasks[0], np.concatenate([plan.tasks[1], shared])], plan.edges)
+    tasks = [task for group in groups for task in prefix_tasks(group)]
+    max_query_tiles = decodes // _MIN_GROUP_SIZE + decodes * gqa_group // tile.rows
+    padded = np.zeros((max(max_query_tiles, SHARED_PREFIX_WAVES * tile.wave), TASK_COLUMNS), np.int32)
+    padded[: len(tasks)] = np.reshape(tasks, (-1, TASK_COLUMNS))
+    return replace(plan, prefill_tasks=np.concatenate([plan.prefill_tasks, padded]))
