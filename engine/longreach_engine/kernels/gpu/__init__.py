@@ -2,4 +2,6 @@
 
 Every kernel argument is either fixed by the model or read from device memory. So no batch causes a
 recompile, and a CUDA graph can replay a launch on new data.
+
+Triton's launcher takes the names `options`, `params` and `backend`, so no launched kernel's argument may.
 """

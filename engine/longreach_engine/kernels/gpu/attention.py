@@ -6,12 +6,12 @@ A program runs one task of `split_k.py` for one KV head, and writes a partial fo
     qkv           [tokens, heads + 2 * KV heads, head size]; only the queries are read
     page_tables   the page ids of all chunks, end to end
     tasks         [tasks, TASK_COLUMNS]
-    kv, partials  as in `layout.py`
+    layer_kv      as in `layout.py`, and so are the partials
 """
 
 import math
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -32,7 +32,7 @@ _LN_2 = tl.constexpr(math.log(2))
 
 
 class _Sizes(NamedTuple):
-    """Triton turns a constexpr into a run-time value when it is assigned, so the kernel only passes these."""
+    """Compile-time constants. A plain assignment in a kernel would turn one into a run-time value."""
 
     gqa_group: tl.constexpr
     kv_heads: tl.constexpr
@@ -160,7 +160,8 @@ def _attend_range(
     else:
         window_start = tl.maximum(rows.min_position + 1 - options.sliding_window, 0)
         masked_start = tl.maximum(start, window_start // sizes.tile_keys * sizes.tile_keys)
-    return _attend_tiles(state, rows, kv, masked_start, stop, options, sizes, MASKED=True)
+    state = _attend_tiles(state, rows, kv, masked_start, stop, options, sizes, MASKED=True)
+    return state
 
 
 @triton.jit
@@ -227,7 +228,8 @@ def as_kernel_argument(options: AttentionOptions) -> AttentionOptions:
     """Make the numbers compile-time constants, and drop the tables of a layer that does not read them."""
     if not options.grouped_block:
         options = options._replace(page_shifts=None, rotations=None, score_scales=None)
-    return AttentionOptions(*(tl.constexpr(each) if isinstance(each, Real) else each for each in options))
+    fields: list[Any] = [tl.constexpr(each) if isinstance(each, Real) else each for each in options]
+    return AttentionOptions(*fields)
 
 
 class AttentionLaunch:
