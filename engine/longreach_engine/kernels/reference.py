@@ -1,4 +1,8 @@
-"""The kernel interface in plain torch: the oracle for the other backends, and the float32 path."""
+"""The kernel interface in plain torch: the oracle for the other backends, and the float32 path.
+
+KV is stored as `tensor_pages.py` states. Attention runs block by block and merges the results, so that it
+never builds the whole matrix of scores.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from longreach_engine.config import PAGE_SIZE, ModelShape
+from longreach_engine.kernels.attention_options import AttentionOptions, attention_options
 from longreach_engine.kernels.batch import AttentionMetadata, Batch
 from longreach_engine.kernels.interface import (
     MIN_AMAX,
@@ -19,6 +24,8 @@ from longreach_engine.kernels.interface import (
     KVShard,
     LinearWeights,
     NormWeights,
+    Op,
+    ResidualOp,
     ShardAttention,
     VocabularyOps,
 )
@@ -26,7 +33,7 @@ from longreach_engine.kernels.moe import cpu_moe
 from longreach_engine.kernels.tensor_pages import TensorPages
 from longreach_engine.positions.grouped import GroupedPositions
 
-_BLOCK = 8 * PAGE_SIZE  # queries and keys in one piece of attention, which bounds its memory
+_BLOCK = 8 * PAGE_SIZE  # the most queries, and the most keys, in one matrix of scores
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": partial(functional.gelu, approximate="tanh"),
@@ -34,65 +41,96 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> AttentionState:
-    """queries, scaled: [rows, KV heads, group, size]; keys, values: [keys, KV heads, size]."""
+    """Grouped-query attention under a mask. The queries are already scaled.
+
+    queries: [rows, KV heads, group, head size]; keys, values: [keys, KV heads, head size];
+    visible: [rows, keys].
+    """
     scores = torch.einsum("rhgd,khd->rhgk", queries.float(), keys.float())
     scores.masked_fill_(~visible[:, None, None], -torch.inf)
     lse = scores.logsumexp(-1, keepdim=True)
-    weights = scores.sub_(lse.masked_fill(lse.isneginf(), 0)).exp_()
-    return AttentionState(torch.einsum("rhgk,khd->rhgd", weights, values.float()), lse)
+    finite_lse = lse.masked_fill(lse.isneginf(), 0)  # a row that sees no key gets zeros, not NaN
+    probabilities = scores.sub_(finite_lse).exp_()
+    return AttentionState(torch.einsum("rhgk,khd->rhgd", probabilities, values.float()), lse)
 
 
 def merge(first: AttentionState, second: AttentionState) -> AttentionState:
-    """Attention over two sets of keys, from attention over each."""
-    share = torch.sigmoid(second.lse - first.lse).masked_fill(second.lse.isneginf(), 0)
-    return AttentionState(torch.lerp(first.out, second.out, share), torch.logaddexp(first.lse, second.lse))
+    """Attention over two sets of keys, from attention over each (vLLM's merge_attn_states)."""
+    second_share = torch.sigmoid(second.lse - first.lse).masked_fill(second.lse.isneginf(), 0)
+    out = torch.lerp(first.out, second.out, second_share)
+    return AttentionState(out, torch.logaddexp(first.lse, second.lse))
 
 
-def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """heads: [rows, heads, size]; cos, sin: [rows, 1, size / 2]."""
+def _apply_rope(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """heads: [rows, heads, head size]; cos, sin: [rows, head size / 2]."""
     x, y = heads.float().chunk(2, dim=-1)
+    cos, sin = cos[:, None], sin[:, None]
     return torch.cat((x * cos - y * sin, y * cos + x * sin), dim=-1).to(heads.dtype)
 
 
-class _ForwardContext:
-    def __init__(self, batch: Batch, memory: "_KVCache") -> None:
-        self._memory, self._logits_indices = memory, torch.from_numpy(batch.logits_indices)
-        self._slots = torch.from_numpy(batch.slots).long()
-        self._angles = torch.from_numpy(np.stack([batch.cos, batch.sin], 1))[..., None, :]
-        self.tokens = torch.from_numpy(batch.tokens)
-        self.attend = partial(self._attend, batch.attention)
-        self.attend_logits_rows = partial(self._attend, batch.logits_attention())
+def _quantize_heads(heads: Tensor) -> tuple[Tensor, Tensor]:
+    """Symmetric int8 values, and a scale for each head."""
+    scales = heads.float().abs().amax(-1, keepdim=True).clamp_min(MIN_AMAX) / 127
+    return (heads / scales).round().to(torch.int8), scales
 
-    def rotate_and_store(self, layer: int, qkv: Tensor) -> Tensor:
-        shape, pages = self._memory.shape, self._memory.pages
-        heads, angles = qkv.unflatten(1, (-1, shape.head_size)), self._angles[shape.kind(layer).rope]
-        queries, keys, values = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
-        both = torch.stack([rotate(keys, *angles), values])
-        if pages.scales is not None:
-            scales = both.float().abs().amax(-1, keepdim=True).clamp_min(MIN_AMAX) / 127
-            pages.scales[layer, :, self._slots], both = scales, (both / scales).round().to(torch.int8)
-        pages.kv[layer, :, self._slots] = both
-        return rotate(queries, *angles).flatten(1)
 
-    def logits_rows(self, rows: Tensor) -> Tensor:
-        return rows[self._logits_indices]
+@dataclass(frozen=True)
+class _SequenceKV:
+    """One sequence's keys and values in one layer, as far as a KV shard holds them."""
 
-    def _attend(self, metadata: AttentionMetadata, layer: int, queries: Tensor) -> Tensor:
-        return self._memory.attend(metadata, UNSHARDED, layer, queries, None).out.flatten(1).to(queries.dtype)
+    layer: list[Tensor]  # as from `TensorPages.layer`
+    page_table: Tensor
+    shard: KVShard
+
+    def positions(self, start: int, stop: int) -> Tensor:
+        """The positions in that range that the shard holds."""
+        positions = torch.arange(start, stop)
+        return positions[positions // PAGE_SIZE % self.shard.step == self.shard.first]
+
+    def read(self, positions: Tensor) -> Tensor:
+        """[keys or values, positions, KV heads, head size], dequantized."""
+        slots = self.page_table[positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+        kv, *scales = (tensor[:, slots] for tensor in self.layer)
+        return kv * scales[0] if scales else kv
+
+
+def _regroup(queries: Tensor, positions: Tensor, key_block: int, options: AttentionOptions) -> Tensor:
+    """The queries as they meet one block of keys under `--rope grouped`."""
+    query_blocks = positions.numpy() // options.grouped_block
+    score_scales = torch.from_numpy(options.score_scales[query_blocks])
+    cos, sin = torch.from_numpy(options.rotations[options.page_shifts[query_blocks, key_block]]).unbind(1)
+    return _apply_rope(queries * score_scales[:, None, None], cos, sin)
+
+
+def _attend_key_blocks(
+    queries: Tensor, positions: Tensor, kv: _SequenceKV, options: AttentionOptions
+) -> Iterator[AttentionState]:
+    """Causal attention of consecutive queries, [rows, heads, head size], over each block of keys in turn."""
+    block_size = options.grouped_block or _BLOCK
+    first_key = max(int(positions[0]) + 1 - options.sliding_window, 0)
+    stop_key = int(positions[-1]) + 1
+    for block in range(first_key // block_size, -(-stop_key // block_size)):
+        block_queries = _regroup(queries, positions, block, options) if options.grouped_block else queries
+        block_keys = kv.positions(block * block_size, min((block + 1) * block_size, stop_key))
+        for key_positions in block_keys.split(_BLOCK):
+            keys, values = kv.read(key_positions)
+            distances = positions[:, None] - key_positions
+            visible = (distances >= 0) & (distances < options.sliding_window)
+            yield attention(block_queries.unflatten(1, (keys.shape[1], -1)), keys, values, visible)
 
 
 @dataclass(frozen=True)
 class _KVCache:
     shape: ModelShape
     pages: TensorPages
-    grouping: GroupedPositions | None
+    layer_options: list[AttentionOptions]
     shares_prefix_reads = False
 
-    def bind(self, batch: Batch) -> _ForwardContext:
-        return _ForwardContext(batch, self)
+    def bind(self, batch: Batch) -> "_ForwardContext":
+        return _ForwardContext(self, batch)
 
     def shard_attention(self, metadata: AttentionMetadata, shard: KVShard) -> ShardAttention:
-        return partial(self.attend, metadata, shard)
+        return partial(self._attend, metadata, shard)
 
     def gather_pages(self, layer: int, pages: np.ndarray) -> list[Tensor]:
         return self.pages.gather_pages(layer, pages)
@@ -100,115 +138,137 @@ class _KVCache:
     def prefault(self) -> bool:
         return False
 
-    def attend(
+    def _attend(
         self,
         metadata: AttentionMetadata,
         shard: KVShard,
         layer: int,
         queries: Tensor,
-        packed: list[Tensor] | None,
+        gathered: list[Tensor] | None,
     ) -> AttentionState:
-        heads = queries.float().unflatten(1, (-1, self.shape.head_size)) * self.shape.softmax_scale
-        out, lse, row = torch.empty_like(heads), heads.new_empty(*heads.shape[:2], 1), 0
-        for start, count, offset in zip(
-            metadata.context_lens, metadata.query_lens, metadata.table_offsets, strict=True
-        ):
-            table = torch.from_numpy(metadata.page_tables[offset:]).long()
-            for positions in torch.arange(start, start + count).split(_BLOCK):
-                rows = slice(row, row := row + len(positions))
-                pieces = self._pieces(
-                    layer, heads[rows], positions, table, shard, packed or self.pages.layer(layer)
-                )
-                out[rows], lse[rows] = (each.flatten(1, 2) for each in reduce(merge, pieces))
+        options, layer_kv = self.layer_options[layer], gathered or self.pages.layer(layer)
+        scaled = queries.float().unflatten(1, (-1, self.shape.head_size)) * options.softmax_scale
+        out, lse = torch.empty_like(scaled), scaled.new_empty(*scaled.shape[:2], 1)
+        first_row = 0
+        chunks = zip(metadata.context_lens, metadata.query_lens, metadata.table_offsets, strict=True)
+        for context_len, query_len, table_offset in chunks:
+            kv = _SequenceKV(layer_kv, torch.from_numpy(metadata.page_tables[table_offset:]).long(), shard)
+            for positions in torch.arange(context_len, context_len + query_len).split(_BLOCK):
+                rows = slice(first_row, first_row + len(positions))
+                state = reduce(merge, _attend_key_blocks(scaled[rows], positions, kv, options))
+                out[rows], lse[rows] = state.out.flatten(1, 2), state.lse.flatten(1, 2)
+                first_row = rows.stop
         return AttentionState(out, lse)
 
-    def _pieces(
-        self, layer: int, heads: Tensor, positions: Tensor, table: Tensor, shard: KVShard, kv: list[Tensor]
-    ) -> Iterator[AttentionState]:
-        kind = self.shape.kind(layer)
-        grouping = self.grouping if self.grouping and self.grouping.applies_to(kind) else None
-        size = grouping.block if grouping else _BLOCK
-        if grouping:
-            heads = heads * torch.from_numpy(grouping.score_scales)[positions // size, None, None]
-        for block in range(
-            max(int(positions[0]) + 1 - kind.sliding_window, 0) // size, int(positions[-1]) // size + 1
-        ):
-            turned = heads
-            if grouping:
-                shifts = grouping.page_shifts[positions.numpy() // size, block]
-                turned = rotate(heads, *torch.from_numpy(grouping.rotations[shifts])[:, :, None].unbind(1))
-            seen = torch.arange(block * size, min((block + 1) * size, int(positions[-1]) + 1))
-            for past in seen[seen // PAGE_SIZE % shard.step == shard.first].split(_BLOCK):
-                slots = table[past // PAGE_SIZE] * PAGE_SIZE + past % PAGE_SIZE
-                keys, values = reduce(torch.mul, (each[:, slots] for each in kv))
-                distances = positions[:, None] - past
-                visible = (distances >= 0) & (distances < kind.sliding_window)
-                yield attention(turned.unflatten(1, (self.shape.kv_heads, -1)), keys, values, visible)
+
+class _ForwardContext:
+    def __init__(self, cache: _KVCache, batch: Batch) -> None:
+        self._cache = cache
+        self._logits_indices = torch.from_numpy(batch.logits_indices)
+        self._slots = torch.from_numpy(batch.slots).long()
+        self._cos, self._sin = torch.from_numpy(batch.cos), torch.from_numpy(batch.sin)
+        self.tokens = torch.from_numpy(batch.tokens)
+        self.attend = partial(self._attend, batch.attention)
+        self.attend_logits_rows = partial(self._attend, batch.logits_attention())
+
+    def rotate_and_store(self, layer: int, qkv: Tensor) -> Tensor:
+        shape, pages = self._cache.shape, self._cache.pages
+        heads = qkv.unflatten(1, (-1, shape.head_size))
+        queries, keys, values = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
+        rope = shape.kind(layer).rope
+        cos, sin = self._cos[rope], self._sin[rope]
+        kv = torch.stack([_apply_rope(keys, cos, sin), values])
+        if pages.scales is not None:
+            kv, scales = _quantize_heads(kv)
+            pages.scales[layer, :, self._slots] = scales
+        pages.kv[layer, :, self._slots] = kv
+        return _apply_rope(queries, cos, sin).flatten(1)
+
+    def logits_rows(self, rows: Tensor) -> Tensor:
+        return rows[self._logits_indices]
+
+    def _attend(self, metadata: AttentionMetadata, layer: int, queries: Tensor) -> Tensor:
+        state = self._cache.shard_attention(metadata, UNSHARDED)(layer, queries, None)
+        return state.out.flatten(1).to(queries.dtype)
 
 
 class TorchLayers:
-    """The layers that hold weights. A backend on torch replaces those that it can do better."""
+    """The ops that hold weights. A backend built on torch overrides those that it has faster kernels for."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        self._dtype, self._device = dtype, device
+        self._dtype = dtype
+        self._device = device
 
-    def linear(self, weights: LinearWeights, norm: NormWeights | None) -> Callable[[Tensor], Tensor]:
+    def linear(self, weights: LinearWeights, norm: NormWeights | None) -> Op[Tensor]:
         if norm is None:
             return self._linear(weights)
-        normed, linear = self._norm(norm), self._linear(weights)
-        return lambda x: linear(normed(x))
+        normalize, linear = self._norm(norm), self._linear(weights)
+        return lambda x: linear(normalize(x))
 
     def gated_linear(
         self, gate: LinearWeights, up: LinearWeights, norm: NormWeights, activation: Activation
-    ) -> Callable[[Tensor], Tensor]:
-        normed = self._norm(norm)
-        gate_of = self._linear(gate)
-        up_of = self._linear(up)
-        activate = _ACTIVATIONS[activation]
-        return lambda x: activate(gate_of(y := normed(x))) * up_of(y)
+    ) -> Op[Tensor]:
+        normalize, activate = self._norm(norm), _ACTIVATIONS[activation]
+        gate_proj, up_proj = self._linear(gate), self._linear(up)
 
-    def norm_add(self, norm: NormWeights) -> Callable[[Tensor, Tensor], Tensor]:
-        normed = self._norm(norm)
-        return lambda x, residual: residual + normed(x)
+        def forward(x: Tensor) -> Tensor:
+            x = normalize(x)
+            return activate(gate_proj(x)) * up_proj(x)
 
-    def qk_norm(self, norm: NormWeights) -> Callable[[Tensor], Tensor]:
-        normed = self._norm(norm)
+        return forward
 
-        def apply(qkv: Tensor) -> Tensor:
-            heads = qkv[:, : norm.weight.numel()].unflatten(1, norm.weight.shape)
-            heads.copy_(normed(heads))
-            return qkv
-
-        return apply
-
-    def linear_add(self, weights: LinearWeights) -> Callable[[Tensor, Tensor], Tensor]:
+    def linear_add(self, weights: LinearWeights) -> ResidualOp[Tensor]:
         linear = self._linear(weights)
         return lambda x, residual: residual + linear(x)
+
+    def norm_add(self, norm: NormWeights) -> ResidualOp[Tensor]:
+        normalize = self._norm(norm)
+        return lambda x, residual: residual + normalize(x)
+
+    def qk_norm(self, norm: NormWeights) -> Op[Tensor]:
+        normalize = self._norm(norm)
+
+        def forward(qkv: Tensor) -> Tensor:
+            heads = qkv[:, : norm.weight.numel()].unflatten(1, norm.weight.shape)
+            heads.copy_(normalize(heads))
+            return qkv
+
+        return forward
 
     def vocabulary(
         self, embedding: Tensor, head: LinearWeights | None, norm: NormWeights
     ) -> VocabularyOps[Tensor]:
-        table, normed = self._keep(embedding), self._norm(norm)
-        score = self._linear(head) if head else partial(functional.linear, weight=table)
-        return VocabularyOps(lambda tokens: table[tokens], lambda x: score(normed(x)).float())
+        table, normalize = self._keep(embedding), self._norm(norm)
+        lm_head = self._linear(head) if head else partial(functional.linear, weight=table)
+        return VocabularyOps(
+            embed=lambda tokens: table[tokens], logits=lambda x: lm_head(normalize(x)).float()
+        )
 
     def _keep(self, weight: Tensor) -> Tensor:
-        """A copy, since the original may be a view of a file."""
-        dtype = weight.dtype if weight.itemsize == 1 else self._dtype
+        """Copy a weight to the device, since the original may be a view of a memory-mapped checkpoint."""
+        is_quantized = weight.itemsize == 1
+        dtype = weight.dtype if is_quantized else self._dtype
         return weight.to(self._device, dtype, copy=True, memory_format=torch.contiguous_format)
 
-    def _linear(self, weights: LinearWeights) -> Callable[[Tensor], Tensor]:
-        weight, bias = self._keep(weights.weight), None if weights.bias is None else self._keep(weights.bias)
+    def _linear(self, weights: LinearWeights) -> Op[Tensor]:
+        weight = self._keep(weights.weight)
+        bias = None if weights.bias is None else self._keep(weights.bias)
         if weights.scales is None:
             return partial(functional.linear, weight=weight, bias=bias)
         return partial(self._multiply_quantized, weight, weights.scales.to(self._device), bias)
 
     def _multiply_quantized(self, weight: Tensor, scales: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-        return functional.linear(x, weight.to(x.dtype).mul_(scales[:, None]), bias)
+        dequantized = weight.to(x.dtype).mul_(scales[:, None])
+        return functional.linear(x, dequantized, bias)
 
-    def _norm(self, norm: NormWeights) -> Callable[[Tensor], Tensor]:
+    def _norm(self, norm: NormWeights) -> Op[Tensor]:
         weight = norm.weight.float()
-        return lambda x: (functional.rms_norm(x.float(), x.shape[-1:], eps=norm.epsilon) * weight).to(x.dtype)
+
+        def forward(x: Tensor) -> Tensor:
+            normed = functional.rms_norm(x.float(), x.shape[-1:], eps=norm.epsilon)
+            return (normed * weight).to(x.dtype)
+
+        return forward
 
 
 class ReferenceKernels(TorchLayers):
@@ -217,11 +277,9 @@ class ReferenceKernels(TorchLayers):
 
     def __init__(self, shape: ModelShape, dtype: torch.dtype, quantized_kv: bool = False) -> None:
         super().__init__(dtype, torch.device("cpu"))
-        self._shape, self._quantized_kv = shape, quantized_kv
+        self._shape = shape
+        self._quantized_kv = quantized_kv
 
     def allocate_kv_cache(self, pages: int, grouping: GroupedPositions | None = None) -> _KVCache:
-        return _KVCache(
-            self._shape,
-            TensorPages(self._shape, pages, self._dtype, self._quantized_kv, self._device),
-            grouping,
-        )
+        storage = TensorPages(self._shape, pages, self._dtype, self._quantized_kv, self._device)
+        return _KVCache(self._shape, storage, attention_options(self._shape, grouping, np.asarray))

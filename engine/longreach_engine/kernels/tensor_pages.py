@@ -1,6 +1,9 @@
-"""KV as torch tensors, on either device: [layer][keys, values][slot][KV head][head size].
+"""The paged KV cache as torch tensors, for the Triton and reference backends.
 
-When it is quantized the numbers are int8, and a second tensor has a float32 scale for each head.
+    kv      [layer][keys, values][slot][KV head][head size]    the model's dtype, or int8
+    scales  [layer][keys, values][slot][KV head][1]            float32, only with int8
+
+A slot is page id * PAGE_SIZE + offset in the page. A page's bytes are its part of `kv`, then of `scales`.
 """
 
 from contextlib import AbstractContextManager, nullcontext
@@ -12,56 +15,60 @@ from torch import Tensor
 from longreach_engine.config import PAGE_SIZE, ModelShape
 
 
-def _on(stream: torch.cuda.Stream | None) -> AbstractContextManager[object]:
+def _on_stream(stream: torch.cuda.Stream | None) -> AbstractContextManager[object]:
     return torch.cuda.stream(stream) if stream else nullcontext()
 
 
 class TensorPages:
+    """A `PageStorage`. On a GPU, `read` and `write` have their own streams, so they overlap with steps."""
+
     def __init__(
         self, shape: ModelShape, pages: int, dtype: torch.dtype, quantized: bool, device: torch.device
     ) -> None:
         heads = shape.layers, 2, pages * PAGE_SIZE, shape.kv_heads
-        self.kv = torch.empty(
-            *heads, shape.head_size, dtype=torch.int8 if quantized else dtype, device=device
-        )
+        kv_dtype = torch.int8 if quantized else dtype
+        self.kv = torch.empty(*heads, shape.head_size, dtype=kv_dtype, device=device)
         self.scales = torch.empty(*heads, 1, device=device) if quantized else None
         self.size = shape.page_bytes(dtype.itemsize, quantized)
-        self._down, self._up = (torch.cuda.Stream() if device.type == "cuda" else None for _ in range(2))
+        self._read_stream = torch.cuda.Stream() if device.type == "cuda" else None
+        self._write_stream = torch.cuda.Stream() if device.type == "cuda" else None
 
     @torch.inference_mode()
     def copy(self, source: int, target: int) -> None:
-        for old, new in zip(self._parts(source), self._parts(target), strict=True):
-            new.copy_(old)
+        for source_part, target_part in zip(self._byte_views(source), self._byte_views(target), strict=True):
+            target_part.copy_(source_part)
 
     def fence(self) -> None:
-        if self._up:
-            self._up.wait_stream(torch.cuda.current_stream())
+        if self._write_stream:
+            self._write_stream.wait_stream(torch.cuda.current_stream())
 
     def read(self, page: int) -> memoryview:
-        with _on(self._down):
-            return torch.cat([part.flatten() for part in self._parts(page)]).cpu().numpy().data
+        with _on_stream(self._read_stream):
+            return torch.cat([part.flatten() for part in self._byte_views(page)]).cpu().numpy().data
 
     @torch.inference_mode()
     def write(self, page: int, data: memoryview) -> None:
-        parts = self._parts(page)
-        pieces = torch.frombuffer(data, dtype=torch.uint8).split([part.numel() for part in parts])
-        with _on(self._up):
-            for part, piece in zip(parts, pieces, strict=True):
-                part.copy_(piece.view(part.shape))
-        if self._up:
-            self._up.synchronize()
+        targets = self._byte_views(page)
+        sources = torch.frombuffer(data, dtype=torch.uint8).split([target.numel() for target in targets])
+        with _on_stream(self._write_stream):
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source.view(target.shape))
+        if self._write_stream:
+            self._write_stream.synchronize()
 
     def layer(self, index: int) -> list[Tensor]:
-        """The numbers, and the scales if there are any."""
-        return [each[index] for each in (self.kv, self.scales) if each is not None]
+        """One layer of `kv`, and of `scales` if there are any."""
+        return [tensor[index] for tensor in self._tensors()]
 
     def gather_pages(self, layer: int, pages: np.ndarray) -> list[Tensor]:
-        chosen = torch.from_numpy(pages).to(self.kv.device)
-        return [
-            each.unflatten(1, (-1, PAGE_SIZE)).index_select(1, chosen).flatten(1, 2)
-            for each in self.layer(layer)
-        ]
+        """Like `layer`, but a copy that holds only those pages, in that order."""
+        page_ids = torch.from_numpy(pages).to(self.kv.device)
+        by_page = (tensor.unflatten(1, (-1, PAGE_SIZE)) for tensor in self.layer(layer))
+        return [tensor.index_select(1, page_ids).flatten(1, 2) for tensor in by_page]
 
-    def _parts(self, page: int) -> list[Tensor]:
-        own = slice(page * PAGE_SIZE, (page + 1) * PAGE_SIZE)
-        return [each[:, :, own].view(torch.uint8) for each in (self.kv, self.scales) if each is not None]
+    def _tensors(self) -> list[Tensor]:
+        return [self.kv] if self.scales is None else [self.kv, self.scales]
+
+    def _byte_views(self, page: int) -> list[Tensor]:
+        slots = slice(page * PAGE_SIZE, (page + 1) * PAGE_SIZE)
+        return [tensor[:, :, slots].view(torch.uint8) for tensor in self._tensors()]

@@ -1,4 +1,4 @@
-"""What Numba compiles for, and where it keeps the result."""
+"""Numba's settings: the target instruction set, the decorators, and the disk cache of compiled kernels."""
 
 import os
 from collections.abc import Callable
@@ -10,6 +10,8 @@ import xxhash
 from llvmlite import binding
 
 Function = TypeVar("Function", bound=Callable[..., object])
+
+MIN_PARALLEL_ROWS = 16  # for fewer rows, waking the threads costs more than one elementwise pass does
 
 _PROBE = """
 define void @probe(ptr %wide, ptr %narrow) {
@@ -23,9 +25,9 @@ define void @probe(ptr %wide, ptr %narrow) {
 
 
 def _probe_assembly() -> str:
-    """Compile a sample for Numba's target. Only LLVM knows what a CPU's name implies."""
+    """Compile a sample for Numba's target, because only LLVM knows which features a CPU's name implies."""
     if numba.config.CPU_NAME:
-        # Left alone, Numba would add this machine's features to the named CPU's.
+        # By default, Numba would add the host's features to those of the named CPU.
         os.environ.setdefault("NUMBA_CPU_FEATURES", "")
         numba.config.reload_config()
     binding.initialize_native_target()
@@ -39,10 +41,12 @@ def _probe_assembly() -> str:
 
 
 def _cache_folder() -> str:
-    """Numba notices edits to a kernel's own file alone, so name the folder after all of them."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    """A folder named after the kernels' sources. Numba itself checks only the entry point's own file."""
+    package = Path(__file__).parent
+    paths = [*sorted(package.glob("*.py")), package.parent / "attention_options.py"]
+    digest = xxhash.xxh3_64_hexdigest(b"".join(path.read_bytes() for path in paths))
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    return str(Path(numba.config.CACHE_DIR or home / "longreach") / xxhash.xxh3_64_hexdigest(sources))
+    return str(Path(numba.config.CACHE_DIR or home / "longreach") / digest)
 
 
 _ASSEMBLY = _probe_assembly()
@@ -52,20 +56,19 @@ AVX512_BF16 = AVX512 and "vcvtneps2bf16" in _ASSEMBLY
 
 
 def kernel(function: Function) -> Function:
-    """Compile an entry point, whose `prange` loops run on all threads, and cache it on disk.
+    """Compile an entry point that Python calls, and cache it on disk. Its `prange` loops use all threads.
 
-    It lets go of the GIL, so that the cache's threads can work meanwhile.
+    It releases the GIL, so that the threads that save and load KV pages can run meanwhile.
     """
-    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_FOLDER
+    previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_FOLDER
     try:
-        return cast(
-            Function, numba.njit(function, parallel=True, nogil=True, cache=True, error_model="numpy")
-        )
+        compiled = numba.njit(function, parallel=True, nogil=True, cache=True, error_model="numpy")
     finally:
-        numba.config.CACHE_DIR = usual
+        numba.config.CACHE_DIR = previous
+    return cast(Function, compiled)
 
 
 def routine(function: Function) -> Function:
-    """Compile a part of a kernel. It may not allocate, so its arrays need no reference counts."""
+    """Compile a function that only kernels call. It cannot allocate arrays, and so counts no references."""
     options = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
     return cast(Function, numba.njit(function, **options))

@@ -1,176 +1,183 @@
-"""Linear layers, fused with the norm before them and the activation or residual sum after.
+"""The linear kernel: an optional RMSNorm, a GEMM, and an epilogue that adds a residual or applies a gate.
 
-Weights are [panel][input pair][PANEL outputs][2] in 12 bits or int8, so that a thread reads its
-share as one forward stream. Widths are multiples of 16, and outputs are padded to whole panels. A gated
-layer's panel holds 32 gate outputs and then their 32 up outputs.
+    x           [rows][inputs]                            float32
+    weights     [panel][input pair][PANEL_WIDTH][2]       12 bits or int8
+    scale_bias  [scale, bias][panel * PANEL_WIDTH]        float32
+    out         [rows][outputs]                           float32
+
+A *panel* is PANEL_WIDTH output channels, stored so that a thread reads its panels as one forward stream.
+The last panel is padded with zeros. In a gated layer, a panel holds 32 gate channels and then the matching
+32 up channels. `inputs` and `outputs` are multiples of 16.
 """
 
 import math
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numba import prange
 from numpy.typing import NDArray
 
-from longreach_engine.kernels.cpu.compiler import kernel, routine
-from longreach_engine.kernels.cpu.instructions import LANES, LINE
+from longreach_engine.kernels.cpu.compiler import MIN_PARALLEL_ROWS, kernel, routine
+from longreach_engine.kernels.cpu.gemm import PANEL_WIDTH, TILE_ROWS, GemmShape, Matrix, gemm, unpack_panel
+from longreach_engine.kernels.cpu.instructions import CACHE_LINE, LANES
 from longreach_engine.kernels.cpu.memory import BFloats, Floats
-from longreach_engine.kernels.cpu.product import PANEL, TILE_ROWS, multiply, widen
+from longreach_engine.kernels.cpu.norm import inverse_rms
 from longreach_engine.kernels.cpu.vectors import (
     Pointer,
     address,
     as_int,
     exp2,
     fetch_add,
-    lane_sum,
     load,
-    scratch,
-    splat,
+    stack_array,
     store,
     store_bfloat16,
 )
 from longreach_engine.kernels.interface import SIGMOID_TERMS
 
-Weights: TypeAlias = NDArray[np.uint32] | NDArray[np.int8]
+PackedWeights: TypeAlias = NDArray[np.uint32 | np.int8]  # [panels, ...]; the dtype tells `gemm` the format
 
-REPLACE, ADD, SILU, GELU = range(4)  # what becomes of the product; the last two gate it
-FEW_ROWS = 16  # below this, waking the threads costs more than a pass over the rows
+# Epilogues. They are plain integers because Numba dispatches slowly on an enum.
+STORE, ADD_RESIDUAL, SILU_AND_MUL, GELU_AND_MUL = range(4)
 
 _BLOCK_ROWS = 16 * TILE_ROWS
-_OWN_ROWS = 4 * TILE_ROWS
-_BLOCK_STEPS = 96  # 24 KiB of weights, which stay in the first-level cache for a block's rows
-_LEAD_STEPS = 48  # how far ahead to fetch weights that are read only once
-_SHARES_TRIED = 4  # by each thread; with many threads, looking at all would cost more than it saves
-_TOTALS, _BLOCK_WEIGHTS = _BLOCK_ROWS * PANEL, _BLOCK_STEPS * 2 * PANEL
-_SILU, _GELU = (tuple(-math.log2(math.e) * term for term in SIGMOID_TERMS[name]) for name in ("silu", "gelu"))
+_BLOCK_K = 96  # 24 KiB of bfloat16 weights, which stay in the L1 cache for all of a block's rows
+_MIN_ROWS_PER_THREAD = 4 * TILE_ROWS  # with fewer, the threads divide the panels and not the rows
+_PREFETCH_DISTANCE = 48  # in input pairs, for weights that are read only once
+_QUEUES_VISITED = 4  # by each thread; with many threads, stealing from all would cost more than it saves
+
+_ACCUMULATOR_SIZE = _BLOCK_ROWS * PANEL_WIDTH
+_PANEL_STRIDE = 2 * PANEL_WIDTH
+_UNPACKED_SIZE = _BLOCK_K * _PANEL_STRIDE
+# sigmoid(y) = 1 / (1 + 2**(-y * log2(e))), and that factor is folded into the terms.
+_SILU_TERMS = tuple(-math.log2(math.e) * term for term in SIGMOID_TERMS["silu"])
+_GELU_TERMS = tuple(-math.log2(math.e) * term for term in SIGMOID_TERMS["gelu"])
+
+
+class _Operands(NamedTuple):
+    x: BFloats
+    weights: PackedWeights
+    scale_bias: Floats
+    epilogue: int
+    out: Floats
+
+
+class _Block(NamedTuple):
+    """One job for a thread: some rows by one panel of the output."""
+
+    first_row: int
+    rows: int
+    panel: int
 
 
 @routine
-def _norm_scale(source: Pointer, width: int, epsilon: float) -> float:
-    squares = splat(0.0)
-    for at in range(0, width, LANES):
-        squares = squares + load(source + at) * load(source + at)
-    return 1 / math.sqrt(lane_sum(squares) / width + epsilon)
-
-
-@kernel
-def normalize(x: Floats, gains: Floats, epsilon: float, out: Floats, add: bool) -> None:
-    """Norm each row's first parts, one for each row of `gains`, and store or add them in `out`."""
-    parts, width = gains.shape
-    for row in prange(len(x)):
-        for part in range(parts):
-            source, target = address(x[row]) + part * width, address(out[row]) + part * width
-            scale = _norm_scale(source, width, epsilon)
-            for at in range(0, width, LANES):
-                normed = load(source + at) * scale * load(address(gains) + (part * width + at))
-                store(target + at, normed + load(target + at) if add else normed)
-
-
-@routine
-def _round_row(x: Floats, norm: Floats, epsilon: float, rounded: BFloats, row: int) -> None:
-    """Round a row to bfloat16, after its RMS norm if `norm` has weights."""
+def _prepare_row(x: Floats, norm_weight: Floats, epsilon: float, rounded: BFloats, row: int) -> None:
+    """Apply the RMSNorm, if there is one, and round the row to bfloat16."""
     width = x.shape[1]
     source, target = address(x) + row * width, address(rounded) + row * width
-    if len(norm) == 0:
-        for at in range(0, width, LANES):
-            store_bfloat16(target + at, load(source + at))
+    if len(norm_weight) == 0:
+        for i in range(0, width, LANES):
+            store_bfloat16(target + i, load(source + i))
         return
-    scale = _norm_scale(source, width, epsilon)
-    for at in range(0, width, LANES):
-        store_bfloat16(target + at, load(source + at) * scale * load(address(norm) + at))
+    scale = inverse_rms(source, width, epsilon)
+    for i in range(0, width, LANES):
+        store_bfloat16(target + i, load(source + i) * scale * load(address(norm_weight) + i))
 
 
 @routine
-def _finish_block(
-    totals: Pointer, affine: Floats, ending: int, out: Floats, row: int, rows: int, panel: int
-) -> None:
-    width = out.shape[1]
-    span = PANEL // 2 if ending >= SILU else PANEL
-    slope, curve = _SILU if ending == SILU else _GELU
-    scales, offsets = address(affine[0]) + panel * PANEL, address(affine[1]) + panel * PANEL
-    for index in range(rows):
-        source, target = totals + index * PANEL, address(out) + ((row + index) * width + panel * span)
-        for at in range(0, min(span, width - panel * span), LANES):
-            value = load(source + at) * load(scales + at) + load(offsets + at)
-            if ending >= SILU:
-                up = load(source + (span + at)) * load(scales + (span + at)) + load(offsets + (span + at))
-                value = value * up / (exp2(value * (value * curve * value + slope)) + 1.0)
-            elif ending == ADD:
-                value = value + load(target + at)
-            store(target + at, value)
+def _apply_epilogue(operands: _Operands, block: _Block, accumulator: Pointer) -> None:
+    """Apply each channel's scale and bias, then the gate or the residual, and write the block to `out`."""
+    gated = operands.epilogue >= SILU_AND_MUL
+    linear_term, cubic_term = _SILU_TERMS if operands.epilogue == SILU_AND_MUL else _GELU_TERMS
+    scales = address(operands.scale_bias[0]) + block.panel * PANEL_WIDTH
+    biases = address(operands.scale_bias[1]) + block.panel * PANEL_WIDTH
+    panel_outputs = PANEL_WIDTH // 2 if gated else PANEL_WIDTH
+    first_output = block.panel * panel_outputs
+    outputs = min(panel_outputs, operands.out.shape[1] - first_output)
+    for row in range(block.rows):
+        source = accumulator + row * PANEL_WIDTH
+        target = address(operands.out[block.first_row + row]) + first_output
+        for i in range(0, outputs, LANES):
+            value = load(source + i) * load(scales + i) + load(biases + i)
+            if gated:
+                j = panel_outputs + i
+                up = load(source + j) * load(scales + j) + load(biases + j)
+                inverse_sigmoid = exp2(value * (value * cubic_term * value + linear_term)) + 1.0
+                value = value * up / inverse_sigmoid
+            elif operands.epilogue == ADD_RESIDUAL:
+                value = value + load(target + i)
+            store(target + i, value)
 
 
 @routine
-def _multiply_block(
-    x: BFloats, weights: Weights, affine: Floats, ending: int, out: Floats, row: int, rows: int, panel: int
-) -> None:
-    width, pairs = x.shape[1], x.shape[1] // 2
-    stride, thin = weights.shape[1] // pairs, rows <= TILE_ROWS
-    totals, widened = scratch(_TOTALS, np.float32), scratch(_BLOCK_WEIGHTS, np.uint16)
-    for step in range(0, pairs, _BLOCK_STEPS):
-        steps = min(_BLOCK_STEPS, pairs - step)
-        left = address(x) + (row * width + 2 * step), width
-        right = address(weights) + (panel * pairs + step) * stride, 2 * PANEL
-        size, upcoming = (rows, PANEL, steps), right[0] + (_LEAD_STEPS if thin else steps) * stride
-        if thin:
-            multiply((totals, PANEL), left, right, size, step > 0, upcoming)
-        else:  # once, and not for each strip of rows
-            widen(right, widened, steps)
-            multiply((totals, PANEL), left, (widened, 2 * PANEL), size, step > 0, upcoming)
-    _finish_block(totals, affine, ending, out, row, rows, panel)
+def _compute_block(operands: _Operands, block: _Block) -> None:
+    inputs = operands.x.shape[1]
+    total_k = inputs // 2
+    elements_per_k = operands.weights.shape[1] // total_k
+    x, panel = address(operands.x[block.first_row]), address(operands.weights[block.panel])
+    accumulator = Matrix(stack_array(_ACCUMULATOR_SIZE, np.float32), PANEL_WIDTH)
+    unpacked = Matrix(stack_array(_UNPACKED_SIZE, np.uint16), _PANEL_STRIDE)
+    for k in range(0, total_k, _BLOCK_K):
+        shape = GemmShape(block.rows, PANEL_WIDTH, min(_BLOCK_K, total_k - k))
+        a, b = Matrix(x + 2 * k, inputs), Matrix(panel + k * elements_per_k, _PANEL_STRIDE)
+        if block.rows <= TILE_ROWS:  # as in decode: the micro-kernel unpacks the weights in registers
+            gemm(accumulator, a, b, shape, k > 0, b.data + _PREFETCH_DISTANCE * elements_per_k)
+        else:  # as in prefill: unpack the weights once, for all strips
+            unpack_panel(b, unpacked, shape.k)
+            gemm(accumulator, a, unpacked, shape, k > 0, b.data + shape.k * elements_per_k)
+    _apply_epilogue(operands, block, accumulator.data)
 
 
 @routine
-def _work(
-    x: BFloats,
-    weights: Weights,
-    affine: Floats,
-    ending: int,
-    out: Floats,
-    taken: NDArray[np.int64],
-    thread: int,
-) -> None:
-    """Jobs are listed by block of rows, then by panel. A thread does its own share, and then helps."""
-    rows, panels, threads = len(x), len(weights), len(taken)
-    # With a block for each thread, threads keep to their own rows and trade no cache lines.
-    blocks = 1 if rows < _OWN_ROWS * threads else threads * -(-rows // (_BLOCK_ROWS * threads))
-    blocks = max(blocks, -(-rows // _BLOCK_ROWS))
-    for turn in range(min(threads, _SHARES_TRIED)):
-        owner = (thread + turn) % threads
-        first, stop = owner * blocks * panels // threads, (owner + 1) * blocks * panels // threads
-        for _ in range(first, stop):
-            job = first + fetch_add(address(taken[owner]), 1)
-            if job >= stop:
+def _count_row_blocks(rows: int, threads: int) -> int:
+    """With enough rows, a multiple of `threads`: threads that keep to their own rows share no cache lines."""
+    multiple = threads if rows >= _MIN_ROWS_PER_THREAD * threads else 1
+    return multiple * -(-rows // (_BLOCK_ROWS * multiple))
+
+
+@routine
+def _run_thread(operands: _Operands, jobs_taken: NDArray[np.int64], thread: int) -> None:
+    """Work stealing: a thread drains its own queue of jobs, and then those of the next few threads.
+
+    Jobs are ordered by block of rows and then by panel. Each queue is an equal range of them.
+    """
+    rows, panels, threads = len(operands.x), len(operands.weights), len(jobs_taken)
+    row_blocks = _count_row_blocks(rows, threads)
+    jobs = row_blocks * panels
+    for visit in range(min(threads, _QUEUES_VISITED)):
+        queue = (thread + visit) % threads
+        first_job, stop_job = queue * jobs // threads, (queue + 1) * jobs // threads
+        for _ in range(first_job, stop_job):
+            job = first_job + fetch_add(address(jobs_taken[queue]), 1)
+            if job >= stop_job:
                 break
-            block, panel = divmod(job, panels)
-            row = block * rows // blocks
-            _multiply_block(x, weights, affine, ending, out, row, (block + 1) * rows // blocks - row, panel)
+            row_block, panel = divmod(job, panels)
+            first_row, stop_row = row_block * rows // row_blocks, (row_block + 1) * rows // row_blocks
+            _compute_block(operands, _Block(first_row, stop_row - first_row, panel))
 
 
 @kernel
 def linear(
     x: Floats,
-    norm: Floats,
+    norm_weight: Floats,
     epsilon: float,
-    weights: Weights,
-    affine: Floats,
-    ending: int,
+    weights: PackedWeights,
+    scale_bias: Floats,
+    epilogue: int,
     out: Floats,
     threads: int,
 ) -> None:
-    """x: [rows, inputs]; norm: [inputs] or empty; out: [rows, outputs].
-
-    affine: [2, panels * PANEL], each output's scale and bias.
-    """
+    """out = epilogue(norm(x) @ weights * scale + bias). `norm_weight` is [inputs], or empty for no norm."""
     rounded = np.empty(x.shape, np.uint16)
-    if len(x) < FEW_ROWS:
+    if len(x) < MIN_PARALLEL_ROWS:
         for row in range(len(x)):
-            _round_row(x, norm, epsilon, rounded, row)
+            _prepare_row(x, norm_weight, epsilon, rounded, row)
     else:
         for row in prange(len(x)):
-            _round_row(x, norm, epsilon, rounded, as_int(row))
-    taken = np.empty((threads, LINE // 8), np.int64)  # each share's count of jobs has a line to itself
-    for share in range(threads):
-        taken[share, 0] = 0
+            _prepare_row(x, norm_weight, epsilon, rounded, as_int(row))
+
+    jobs_taken = np.empty((threads, CACHE_LINE // 8), np.int64)  # a cache line for each queue's counter
+    for queue in range(threads):  # `np.zeros` would be compiled to a parallel loop, and wake the threads
+        jobs_taken[queue, 0] = 0
     for thread in prange(threads):
-        _work(rounded, weights, affine, ending, out, taken, as_int(thread))
+        _run_thread(_Operands(rounded, weights, scale_bias, epilogue, out), jobs_taken, as_int(thread))

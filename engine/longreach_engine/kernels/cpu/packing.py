@@ -1,63 +1,103 @@
-"""bfloat16 weights in 12 bits, since decoding takes as long as reading them does.
+"""Packing bfloat16 weights into 12 bits, because decode is bound by memory bandwidth.
 
-Each output has a scale, a power of two that puts its largest weight between 1 and 2. Four bits of exponent
-then reach down to 2**-15, and every weight above that is exact. The few below it are raised to it.
+Each output channel has a scale: the power of two that puts its largest weight between 1 and 2. Four
+exponent bits then reach down to 2**-15. Every weight above that is exact, and the few below are raised to it.
 
-A weight keeps its sign and its low 11 bits where bfloat16 has them. Of four rows of pairs, three are
-stored so, and the fourth lies in their spare bits.
+A packed weight keeps its sign (bit 15), and its exponent and mantissa (bits 0 to 10), where bfloat16 has
+them. Rows of a GEMM's B are packed in groups of four: three are stored like that, and the fourth is spread
+over their spare bits, 11 to 14.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 from llvmlite import ir
 from numba import prange
 from numpy.typing import NDArray
 
-from longreach_engine.kernels.cpu.compiler import kernel
+from longreach_engine.kernels.cpu.compiler import kernel, routine
 from longreach_engine.kernels.cpu.instructions import PAIRS
-from longreach_engine.kernels.cpu.memory import BFloats, Floats
+from longreach_engine.kernels.cpu.memory import BFloats, Floats, Ints
 
 WEIGHT_SIZE = 12 / 8  # bytes
+GROUP_ROWS, STORED_ROWS = 4, 3
 
-_OWN, _EXPONENT = 0x87FF, 0x3800
-# The fourth row's pieces: the row that holds each, how far left it has been shifted, and its bits.
-_PIECES = (0, 11, 0x000F), (1, 7, 0x00F0), (2, 3, 0x0700), (2, -1, 0x8000)
+# bfloat16's fields
+_SIGN, _MAGNITUDE, _EXPONENT = 0x8000, 0x7FFF, 0x7F80
+_MANTISSA_BITS, _EXPONENT_BIAS = 7, 127
+
+_MAX_PACKED_EXPONENT = 15
+_PACKED_BITS = _SIGN | 0x07FF
+_IMPLIED_BITS = (_EXPONENT_BIAS - _MAX_PACKED_EXPONENT) << _MANTISSA_BITS  # the exponent's upper four
 
 
-def _both(bits: int) -> ir.Value:
-    return PAIRS(int(np.uint32(bits * 0x10001).view(np.int32)))
+class _BitField(NamedTuple):
+    """Some of a weight's bits, and where they are stored."""
+
+    mask: int
+    stored_row: int
+    left_shift: int
 
 
-def unpack(builder: ir.IRBuilder, stored: list[ir.Value], row: int) -> ir.Value:
-    """One of the four rows of pairs that three vectors hold."""
-    pairs = _both(_EXPONENT)
-    for holder, shift, bits in _PIECES if row == 3 else [(row, 0, _OWN)]:
-        moved = (builder.lshr if shift >= 0 else builder.shl)(stored[holder], PAIRS(abs(shift)))
-        pairs = builder.or_(pairs, builder.and_(moved, _both(bits)))
+_FOURTH_ROW = (
+    _BitField(0x000F, 0, 11),
+    _BitField(0x00F0, 1, 7),
+    _BitField(0x0700, 2, 3),
+    _BitField(_SIGN, 2, -1),
+)
+
+
+def _in_both_halves(bits: int) -> ir.Value:
+    return PAIRS(int(np.uint32(bits << 16 | bits).view(np.int32)))
+
+
+def unpack_row(builder: ir.IRBuilder, stored: list[ir.Value], row: int) -> ir.Value:
+    """Emit the bfloat16 pairs of one of a group's four rows, given a vector from each stored row."""
+    pairs = _in_both_halves(_IMPLIED_BITS)
+    for field in [_BitField(_PACKED_BITS, row, 0)] if row < STORED_ROWS else _FOURTH_ROW:
+        shift_back = builder.lshr if field.left_shift >= 0 else builder.shl
+        in_place = shift_back(stored[field.stored_row], PAIRS(abs(field.left_shift)))
+        pairs = builder.or_(pairs, builder.and_(in_place, _in_both_halves(field.mask)))
     return pairs
 
 
+@routine
+def _choose_scales(panel: BFloats, scales: Floats, floors: Ints) -> None:
+    """Set each output's scale. `floors`, which starts as zeros, gets the bits of its least exact weight."""
+    rows, width = panel.shape
+    for row in range(rows):
+        for column in range(width):
+            floors[column] = max(floors[column], panel[row, column] & _EXPONENT)
+    for output in range(width // 2):
+        exponent = max(floors[2 * output], floors[2 * output + 1]) >> _MANTISSA_BITS
+        scales[output] = 2.0 ** (exponent - _EXPONENT_BIAS) if exponent else 0
+        floors[2 * output] = floors[2 * output + 1] = (exponent - _MAX_PACKED_EXPONENT) << _MANTISSA_BITS
+
+
+@routine
+def _pack_group(group: BFloats, floors: Ints, codes: NDArray[np.uint16], stored: NDArray[np.uint16]) -> None:
+    """Pack four rows into three. `codes` is workspace of the group's shape."""
+    width = len(floors)
+    for row in range(GROUP_ROWS):
+        for column in range(width):
+            bits = group[row, column]
+            codes[row, column] = max((bits & _MAGNITUDE) - floors[column], 0) | (bits & _SIGN)
+    for mask, stored_row, left_shift in _FOURTH_ROW:
+        for column in range(width):
+            # Shifting one place further and back allows for a left shift of -1.
+            codes[stored_row, column] |= (codes[GROUP_ROWS - 1, column] & mask) << (left_shift + 1) >> 1
+    for row in range(STORED_ROWS):
+        for column in range(width):
+            stored[row, column] = codes[row, column]
+
+
 @kernel
-def pack(weights: BFloats, packed: NDArray[np.uint16], scales: Floats) -> None:
-    """weights: [panels, pairs, outputs * 2]; packed has 3/4 of the pairs; scales: [panels, outputs]."""
-    panels, pairs, width = weights.shape
+def pack_weights(weights: BFloats, packed: NDArray[np.uint16], scales: Floats) -> None:
+    """weights: [panels, k, outputs * 2]; packed: [panels, k * 3/4, outputs * 2]; scales: [panels, outputs]"""
+    panels, rows, width = weights.shape
     for panel in prange(panels):
         source, target = weights[panel], packed[panel]
-        floors, codes = np.zeros(width, np.int32), np.empty((4, width), np.uint16)
-        for pair in range(pairs):
-            for at in range(width):
-                floors[at] = max(floors[at], source[pair, at] & 0x7F80)
-        for at in range(0, width, 2):
-            exponent = max(floors[at], floors[at + 1]) >> 7
-            scales[panel, at // 2] = 2.0 ** (exponent - 127) if exponent else 0
-            floors[at] = floors[at + 1] = (exponent - 15) << 7
-        for group in range(pairs // 4):
-            for row in range(4):
-                for at in range(width):
-                    bits = source[4 * group + row, at]
-                    codes[row, at] = max((bits & 0x7FFF) - floors[at], 0) | (bits & 0x8000)
-            for holder, shift, mask in _PIECES:
-                for at in range(width):
-                    codes[holder, at] |= (codes[3, at] & mask) << (shift + 1) >> 1
-            for row in range(3):
-                for at in range(width):
-                    target[3 * group + row, at] = codes[row, at]
+        floors, codes = np.zeros(width, np.int32), np.empty((GROUP_ROWS, width), np.uint16)
+        _choose_scales(source, scales[panel], floors)
+        for group in range(rows // GROUP_ROWS):
+            _pack_group(source[group * GROUP_ROWS :], floors, codes, target[group * STORED_ROWS :])

@@ -1,117 +1,131 @@
-"""Adding one page to a running softmax, and merging such results. Scores and log-sum-exps are in base 2."""
+"""The online softmax of FlashAttention, and the merging of attention states.
 
-from typing import TypeAlias
+Scores and log-sum-exps (LSEs) are in base 2. Rescaling is lazy: a row's `row_max` is raised only when its
+probabilities grow too large, since any offset that keeps them finite gives the same softmax.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from longreach_engine.config import PAGE_SIZE
 from longreach_engine.kernels.cpu.compiler import routine
 from longreach_engine.kernels.cpu.instructions import LANES
-from longreach_engine.kernels.cpu.product import multiply
-from longreach_engine.kernels.cpu.tasks import BLOCK_ROWS
 from longreach_engine.kernels.cpu.vectors import (
     Pointer,
     Vector,
     any_above,
-    as_bool,
+    as_float,
     exp2,
-    lane_max,
     load,
     maximum,
-    scratch,
+    reduce_max,
+    reduce_sum,
     splat,
     store,
     store_bfloat16,
 )
 
-NOTHING = -1e30  # the log-sum-exp of no keys; finite, so that differences of it are not NaN
-_HEADROOM = 2.0**32  # how large weights may grow before their row is rescaled
-_BLOCK_SCORES = BLOCK_ROWS * PAGE_SIZE
-
-# A block's queries: rounded; all the step's, and where each row's lies in them; each row's position;
-# and the shift that it was last turned by.
-Queries: TypeAlias = tuple[Pointer, Pointer, Pointer, Pointer, Pointer]
-# Each row's softmax so far: its mixed values, its total weight lane by lane, and its reference.
-Sums: TypeAlias = tuple[Pointer, Pointer, Pointer]
+EMPTY_LSE = -1e30  # the LSE of no keys; it is finite, so that the difference of two is not NaN
+_RESCALE_THRESHOLD = 2.0**32
 
 
-@routine
-def merge(
-    out: Pointer, lse: Pointer, other: Pointer, other_scale: float, other_lse: float, size: int
-) -> None:
-    """Fold attention over further keys, whose output is `other * other_scale`, into (out, lse)."""
-    if other_lse <= NOTHING:
-        return
-    if lse[0] <= NOTHING:
-        for at in range(0, size, LANES):
-            store(out + at, load(other + at) * other_scale)
-        lse[0] = other_lse
-        return
-    lesser = np.exp2(-abs(lse[0] - other_lse))
-    share = (lesser if other_lse < lse[0] else 1.0) / (1 + lesser)
-    for at in range(0, size, LANES):
-        store(out + at, load(out + at) * (1 - share) + load(other + at) * other_scale * share)
-    lse[0] = max(lse[0], other_lse) + np.log2(1 + lesser)
+class OnlineSoftmax(NamedTuple):
+    """The running state of some query rows, in float32."""
+
+    accumulator: Pointer  # [rows][head size] the values, weighted by unnormalized probabilities
+    row_sum: Pointer  # [rows][LANES] the sum of those probabilities, not yet reduced across lanes
+    row_max: Pointer  # [rows] what is subtracted from the scores; it may lag behind their true maximum
+    head_size: int
+
+
+class RowStates(NamedTuple):
+    """The attention state of some rows over the keys merged so far, in float32."""
+
+    out: Pointer  # [rows][head size]; undefined where the LSE is EMPTY_LSE
+    lse: Pointer  # [rows]
 
 
 @routine
-def _weigh(scores: Pointer, reference: float, weights: Pointer) -> Vector:
-    """Store 2**(score - reference) for one row of a page, and return their sum lane by lane."""
-    total = exp2(load(scores) - reference)
-    store_bfloat16(weights, total)
-    for at in range(LANES, PAGE_SIZE, LANES):
-        weight = exp2(load(scores + at) - reference)
-        store_bfloat16(weights + at, weight)
-        total = total + weight
+def reset_softmax(softmax: OnlineSoftmax, rows: int) -> None:
+    for row in range(rows):
+        softmax.row_max[row] = EMPTY_LSE
+        store(softmax.row_sum + row * LANES, splat(0.0))
+    for i in range(0, rows * softmax.head_size, LANES):
+        store(softmax.accumulator + i, splat(0.0))
+
+
+@routine
+def softmax_from_row(softmax: OnlineSoftmax, row: int) -> OnlineSoftmax:
+    """A view of the state that begins at `row`."""
+    accumulator, row_sum, row_max, head_size = softmax
+    return OnlineSoftmax(accumulator + row * head_size, row_sum + row * LANES, row_max + row, head_size)
+
+
+@routine
+def _exponentiate(scores: Pointer, row_max: float, probabilities: Pointer) -> Vector:
+    """Store 2**(score - row_max) for one row of a page, and return their sum in each lane."""
+    total = exp2(load(scores) - row_max)
+    store_bfloat16(probabilities, total)
+    for i in range(LANES, PAGE_SIZE, LANES):
+        powers = exp2(load(scores + i) - row_max)
+        store_bfloat16(probabilities + i, powers)
+        total = total + powers
     return total
 
 
 @routine
-def _raise_reference(scores: Pointer, reference: Pointer, total: Pointer, mixed: Pointer, size: int) -> None:
-    peak = load(scores)
-    for at in range(LANES, PAGE_SIZE, LANES):
-        peak = maximum(peak, load(scores + at))
-    raised = np.ceil(lane_max(peak))  # whole, so that rescaling is exact
-    fade = exp2(splat(reference[0] - raised))
-    reference[0] = raised
-    store(total, load(total) * fade)
-    for at in range(0, size, LANES):
-        store(mixed + at, load(mixed + at) * fade)
+def _rescale(softmax: OnlineSoftmax, row: int, scores: Pointer) -> None:
+    """Raise a row's `row_max` to cover these scores, and scale down what it has accumulated."""
+    accumulator, row_sum, row_max, head_size = softmax_from_row(softmax, row)
+    largest = load(scores)
+    for i in range(LANES, PAGE_SIZE, LANES):
+        largest = maximum(largest, load(scores + i))
+    new_max = np.ceil(reduce_max(largest))  # an integer, so that the correction is an exact power of two
+    correction = exp2(splat(row_max[0] - new_max))
+    row_max[0] = new_max
+    store(row_sum, load(row_sum) * correction)
+    for i in range(0, head_size, LANES):
+        store(accumulator + i, load(accumulator + i) * correction)
 
 
 @routine
-def _hide_unseen(scores: Pointer, positions: Pointer, rows: int, start: int, sliding_window: int) -> None:
+def update_softmax(softmax: OnlineSoftmax, rows: int, scores: Pointer, probabilities: Pointer) -> None:
+    """Turn one page's scores into bfloat16 probabilities, both [rows][PAGE_SIZE], and add up the latter."""
     for row in range(rows):
-        own, place = scores + row * PAGE_SIZE, positions[row] + 1 - start
-        for token in range(min(place - sliding_window, PAGE_SIZE)):
-            own[token] = -np.inf
-        for token in range(max(place, 0), PAGE_SIZE):
-            own[token] = -np.inf
+        row_scores, row_probabilities = scores + row * PAGE_SIZE, probabilities + row * PAGE_SIZE
+        page_sum = _exponentiate(row_scores, softmax.row_max[row], row_probabilities)
+        if any_above(page_sum, _RESCALE_THRESHOLD):
+            _rescale(softmax, row, row_scores)
+            page_sum = _exponentiate(row_scores, softmax.row_max[row], row_probabilities)
+        row_sum = softmax.row_sum + row * LANES
+        store(row_sum, load(row_sum) + page_sum)
 
 
 @routine
-def attend_page(
-    queries: Queries, sums: Sums, row: int, rows: int, size: int, page: tuple[Pointer, Pointer],
-    ahead: tuple[Pointer, Pointer], start: int, extent: tuple[int, int], sliding_window: int,
-) -> None:  # fmt: skip
-    """Add a page to the sums of some rows, whose positions span `extent`. Fetches `ahead` meanwhile."""
-    rounded, positions, (earliest, latest) = queries[0] + row * size, queries[3] + row, extent
-    mixed, totals, references = sums[0] + row * size, sums[1] + row * LANES, sums[2] + row
-    scores, weights = scratch(_BLOCK_SCORES, np.float32), scratch(_BLOCK_SCORES, np.uint16)
-    shape = rows, PAGE_SIZE, size // 2
-    multiply((scores, PAGE_SIZE), (rounded, size), (page[0], 2 * PAGE_SIZE), shape, as_bool(False), ahead[0])
-    if earliest < start + PAGE_SIZE - 1 or latest - start >= sliding_window:
-        _hide_unseen(scores, positions, rows, start, sliding_window)
+def merge_state(state: RowStates, other: Pointer, other_scale: float, other_lse: float, size: int) -> None:
+    """Merge attention over further keys into one row's state. Their output is `other * other_scale`."""
+    out, lse = state
+    if other_lse <= EMPTY_LSE:
+        return
+    if lse[0] <= EMPTY_LSE:
+        for i in range(0, size, LANES):
+            store(out + i, load(other + i) * other_scale)
+        lse[0] = other_lse
+        return
+    ratio = np.exp2(-abs(lse[0] - other_lse))  # of the smaller sum of probabilities to the larger
+    other_share = (ratio if other_lse < lse[0] else 1.0) / (1 + ratio)
+    for i in range(0, size, LANES):
+        store(out + i, load(out + i) * (1 - other_share) + load(other + i) * other_scale * other_share)
+    lse[0] = max(lse[0], other_lse) + np.log2(1 + ratio)
 
-    # A softmax needs no true maximum, only a reference that keeps the weights finite.
-    for at in range(rows):
-        own_scores, own_weights = scores + at * PAGE_SIZE, weights + at * PAGE_SIZE
-        total = totals + at * LANES
-        added = _weigh(own_scores, references[at], own_weights)
-        if any_above(added, _HEADROOM):
-            _raise_reference(own_scores, references + at, total, mixed + at * size, size)
-            added = _weigh(own_scores, references[at], own_weights)
-        store(total, load(total) + added)
 
-    shape = rows, size, min(PAGE_SIZE, latest + 2 - start) // 2
-    multiply((mixed, size), (weights, PAGE_SIZE), (page[1], 2 * size), shape, as_bool(True), ahead[1])
+@routine
+def finish_softmax(softmax: OnlineSoftmax, rows: int, states: RowStates) -> None:
+    """Normalize each row, and merge it into `states`."""
+    size = softmax.head_size
+    for row in range(rows):
+        total = reduce_sum(load(softmax.row_sum + row * LANES))
+        lse = as_float(softmax.row_max[row] + np.log2(total))
+        state = RowStates(states.out + row * size, states.lse + row)
+        merge_state(state, softmax.accumulator + row * size, as_float(1 / total), lse, size)

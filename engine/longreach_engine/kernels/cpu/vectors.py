@@ -1,12 +1,13 @@
-"""Vectors and pointers for use inside Numba functions.
+"""SIMD vectors and raw pointers for Numba functions, as intrinsics over `instructions.py`.
 
-Vectors take + - * / with each other and with scalars. A pointer takes `+ elements` and indexing;
-it does not keep its array alive, so a kernel takes pointers only to its arguments.
-bfloat16 values are held as uint16.
+A vector is 16 float32 lanes. It takes + - * / with another vector, or with a scalar on its right.
+A pointer takes indexing and `+ elements`. It does not keep its array alive, so a kernel takes pointers
+only to its arguments.
 """
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -20,145 +21,142 @@ Pointer: TypeAlias = Any
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
-    pass
+    """Numba's type for a vector."""
 
 
-_vector = _VectorType("longreach.Vector")
-register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, isa.FLOATS))
+_VECTOR = _VectorType("longreach.Vector")
+_ANY_POINTER = None
+register_model(_VectorType)(partial(models.PrimitiveModel, be_type=isa.FLOATS))
 
 
-def _primitive(result: types.Type, emit: Callable[..., ir.Value], *wanted: types.Type | None) -> Any:
-    """A Numba function that `emit` generates. Operands convert to `wanted`, unless that is None."""
+def _define(emit: Callable[..., ir.Value], result: types.Type, *parameters: types.Type | None) -> Any:
+    """A Numba function whose IR comes from `emit`. Numba converts its arguments to `parameters`."""
 
-    def lower(context: Any, builder: ir.IRBuilder, signature: Any, operands: Any) -> ir.Value:
-        return emit(builder, *operands)
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        return emit(builder, *arguments)
 
     def resolve(*given: types.Type) -> Any:
-        return result(*(want or have for want, have in zip(wanted, given, strict=True))), lower
+        return result(*(wanted or actual for wanted, actual in zip(parameters, given, strict=True))), codegen
 
-    arities = (
-        (lambda _, x: resolve(x)),
-        (lambda _, x, y: resolve(x, y)),
-        (lambda _, x, y, z: resolve(x, y, z)),
-    )
-    return intrinsic(arities[len(wanted) - 1])
-
-
-def _any_above(builder: ir.IRBuilder, x: ir.Value, bound: ir.Value) -> ir.Value:
-    above = builder.fcmp_ordered(">", x, isa.splat(builder, bound))
-    return builder.icmp_unsigned("!=", builder.bitcast(above, isa.I16), isa.I16(0))
+    # Numba reads the number of arguments from the Python signature.
+    by_arity = {
+        1: lambda _, x: resolve(x),
+        2: lambda _, x, y: resolve(x, y),
+        3: lambda _, x, y, z: resolve(x, y, z),
+    }
+    return intrinsic(by_arity[len(parameters)])
 
 
-def _load_int8(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
-    return builder.sitofp(isa.load(builder, pointer, isa.BYTES), isa.FLOATS)
+# Loads and stores
 
 
-def _store_int8(builder: ir.IRBuilder, pointer: ir.Value, x: ir.Value) -> None:
-    isa.store(
-        builder, pointer, builder.fptosi(isa.call(builder, "llvm.rint.v16f32", isa.FLOATS, x), isa.BYTES)
-    )
-
-
-def _load_spread(count: int, choose: Callable[[int], int]) -> Any:
-    """Reads `count` floats, and gives each lane the one that `choose` names."""
+def _define_shuffled_load(count: int, index_for_lane: Callable[[int], int]) -> Any:
+    """A function that loads `count` floats and spreads them over the lanes."""
 
     def emit(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
-        few = isa.load(builder, pointer, ir.VectorType(ir.FloatType(), count))
-        return builder.shuffle_vector(few, few, isa.PAIRS([choose(lane) for lane in range(isa.LANES)]))
+        loaded = isa.load(builder, pointer, ir.VectorType(ir.FloatType(), count))
+        indices = isa.PAIRS([index_for_lane(lane) for lane in range(isa.LANES)])
+        return builder.shuffle_vector(loaded, loaded, indices)
 
-    return _primitive(_vector, emit, None)
-
-
-def _store_bfloat16(builder: ir.IRBuilder, pointer: ir.Value, x: ir.Value) -> None:
-    isa.store(builder, pointer, isa.to_bfloat16(builder, x))
+    return _define(emit, _VECTOR, _ANY_POINTER)
 
 
-load = _primitive(_vector, lambda builder, pointer: isa.load(builder, pointer, isa.FLOATS), None)
-store = _primitive(types.void, isa.store, None, _vector)
-store_bfloat16 = _primitive(types.void, _store_bfloat16, None, _vector)
-store_bfloat16_twice = _primitive(
-    types.void,
-    lambda builder, at, x, y: isa.store(builder, at, isa.to_bfloat16_twice(builder, x, y)),
-    None,
-    _vector,
-    _vector,
-)
-load_int8 = _primitive(_vector, _load_int8, None)
-store_int8 = _primitive(types.void, _store_int8, None, _vector)
-load_doubled = _load_spread(isa.LANES // 2, lambda lane: lane // 2)  # a a b b c c ...
-load_alternating = _load_spread(2, lambda lane: lane % 2)  # a b a b ...
-prefetch = _primitive(types.void, isa.prefetch, None)
-as_bytes, as_floats = (
-    _primitive(types.CPointer(kind), lambda builder, at, own=own: builder.bitcast(at, own.as_pointer()), None)
-    for kind, own in ((types.int8, ir.IntType(8)), (types.float32, ir.FloatType()))
-)
-splat = _primitive(_vector, isa.splat, types.float32)
-exp2 = _primitive(_vector, isa.exp2, _vector)
-maximum = _primitive(_vector, isa.maximum, _vector, _vector)
-any_above = _primitive(types.boolean, _any_above, _vector, types.float32)
-lane_sum = _primitive(types.float32, lambda builder, x: isa.fold(builder, x, ir.IRBuilder.fadd), _vector)
-lane_max = _primitive(types.float32, lambda builder, x: isa.fold(builder, x, isa.maximum), _vector)
-# Numba compiles a function again for each literal and each width of number. These make them alike.
-as_int, as_float, as_bool = (
-    _primitive(kind, lambda _, x: x, kind) for kind in (types.int64, types.float32, types.boolean)
-)
-# Add to an int64 that threads share, and return what it held.
-fetch_add = _primitive(
-    types.int64, lambda builder, at, step: builder.atomic_rmw("add", at, step, "acq_rel"), None, types.int64
-)
+load = _define(isa.load, _VECTOR, _ANY_POINTER)
+load_int8 = _define(isa.load_int8, _VECTOR, _ANY_POINTER)
+load_doubled = _define_shuffled_load(isa.LANES // 2, lambda lane: lane // 2)  # a a b b c c ...
+load_alternating = _define_shuffled_load(2, lambda lane: lane % 2)  # a b a b ...
+store = _define(isa.store, types.void, _ANY_POINTER, _VECTOR)
+store_int8 = _define(isa.store_int8, types.void, _ANY_POINTER, _VECTOR)
+store_bfloat16 = _define(isa.store_bfloat16, types.void, _ANY_POINTER, _VECTOR)
+store_bfloat16_x2 = _define(isa.store_bfloat16_x2, types.void, _ANY_POINTER, _VECTOR, _VECTOR)
+prefetch = _define(isa.prefetch, types.void, _ANY_POINTER)
 
 
-def _define_operator(symbol: Callable[..., Any], emit: Callable[..., ir.Value]) -> None:
-    apply = _primitive(_vector, emit, _vector, _vector)
+# Arithmetic
 
-    def choose(x: Any, y: Any) -> Any:
-        if x == _vector and y == _vector:
+splat = _define(isa.splat, _VECTOR, types.float32)
+exp2 = _define(isa.exp2, _VECTOR, _VECTOR)
+maximum = _define(isa.maximum, _VECTOR, _VECTOR, _VECTOR)
+any_above = _define(isa.any_above, types.boolean, _VECTOR, types.float32)
+reduce_sum = _define(partial(isa.reduce_lanes, combine=ir.IRBuilder.fadd), types.float32, _VECTOR)
+reduce_max = _define(partial(isa.reduce_lanes, combine=isa.maximum), types.float32, _VECTOR)
+
+
+def _overload_operator(symbol: Callable[..., Any], emit: Callable[..., ir.Value]) -> None:
+    apply = _define(emit, _VECTOR, _VECTOR, _VECTOR)
+
+    def implementation(x: Any, y: Any) -> Any:
+        if x == _VECTOR and y == _VECTOR:
             return lambda x, y: apply(x, y)
-        if x == _vector and isinstance(y, types.Number):
+        if x == _VECTOR and isinstance(y, types.Number):
             return lambda x, y: apply(x, splat(y))
         return None
 
-    overload(symbol, strict=False)(choose)
+    overload(symbol, strict=False)(implementation)
 
 
-_define_operator(operator.add, ir.IRBuilder.fadd)
-_define_operator(operator.sub, ir.IRBuilder.fsub)
-_define_operator(operator.mul, ir.IRBuilder.fmul)
-_define_operator(operator.truediv, ir.IRBuilder.fdiv)
+_overload_operator(operator.add, ir.IRBuilder.fadd)
+_overload_operator(operator.sub, ir.IRBuilder.fsub)
+_overload_operator(operator.mul, ir.IRBuilder.fmul)
+_overload_operator(operator.truediv, ir.IRBuilder.fdiv)
+
+
+# Scalar casts. Numba compiles a routine again for each literal argument and each width of number.
+# Casting the argument lets all callers share one compiled version.
+
+as_int = _define(lambda _, x: x, types.int64, types.int64)
+as_float = _define(lambda _, x: x, types.float32, types.float32)
+as_bool = _define(lambda _, x: x, types.boolean, types.boolean)
+
+
+# Pointers
+
+
+def _define_pointer_cast(element: types.Type, llvm_element: ir.Type) -> Any:
+    def emit(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
+        return builder.bitcast(pointer, llvm_element.as_pointer())
+
+    return _define(emit, types.CPointer(element), _ANY_POINTER)
+
+
+def _atomic_add(builder: ir.IRBuilder, counter: ir.Value, amount: ir.Value) -> ir.Value:
+    return builder.atomic_rmw("add", counter, amount, "acq_rel")
 
 
 def _address(_: Any, array: Any) -> Any:
-    def lower(context: Any, builder: ir.IRBuilder, signature: Any, operands: Any) -> ir.Value:
-        return context.make_array(array)(context, builder, operands[0]).data
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        return context.make_array(array)(context, builder, arguments[0]).data
 
-    return types.CPointer(array.dtype)(array), lower
-
-
-def _advance(_: Any, pointer: Any, count: Any) -> Any:
-    return pointer(pointer, types.intp), lambda _, builder, __, operands: builder.gep(
-        operands[0], operands[1:]
-    )
+    return types.CPointer(array.dtype)(array), codegen
 
 
-def _scratch(_: Any, count: Any, kind: Any) -> Any:
-    def lower(context: Any, builder: ir.IRBuilder, signature: Any, operands: Any) -> ir.Value:
+def _stack_array(_: Any, count: Any, element: Any) -> Any:
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
         with builder.goto_entry_block():
-            space = builder.alloca(context.get_data_type(kind.dtype), size=count.literal_value)
-        space.align = 64
-        return space
+            pointer = builder.alloca(context.get_data_type(element.dtype), size=count.literal_value)
+        pointer.align = isa.CACHE_LINE
+        return pointer
 
-    return types.CPointer(kind.dtype)(count, kind), lower
-
-
-address = intrinsic(_address)  # a pointer to an array's first element
-scratch = intrinsic(prefer_literal=True)(_scratch)  # a constant count of elements on the stack
-_advanced = intrinsic(_advance)
+    return types.CPointer(element.dtype)(count, element), codegen
 
 
-def _choose_pointer_sum(pointer: Any, count: Any) -> Any:
+def _offset_pointer(_: Any, pointer: Any, count: Any) -> Any:
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        return builder.gep(arguments[0], arguments[1:])
+
+    return pointer(pointer, types.intp), codegen
+
+
+def _pointer_addition(pointer: Any, count: Any) -> Any:
     if isinstance(pointer, types.CPointer) and isinstance(count, types.Integer):
-        return lambda pointer, count: _advanced(pointer, count)
+        return lambda pointer, count: _offset(pointer, count)
     return None
 
 
-overload(operator.add, strict=False)(_choose_pointer_sum)
+address = intrinsic(_address)  # (array) -> a pointer to its first element
+stack_array = intrinsic(prefer_literal=True)(_stack_array)  # (constant count, dtype) -> a pointer
+as_int8_pointer = _define_pointer_cast(types.int8, isa.I8)
+as_float_pointer = _define_pointer_cast(types.float32, ir.FloatType())
+fetch_add = _define(_atomic_add, types.int64, _ANY_POINTER, types.int64)  # atomic; returns the old value
+_offset = intrinsic(_offset_pointer)
+overload(operator.add, strict=False)(_pointer_addition)

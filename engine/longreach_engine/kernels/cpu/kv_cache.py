@@ -1,0 +1,108 @@
+"""The Numba backend's KV cache, and a batch bound to it."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from longreach_engine.config import PAGE_SIZE, ModelShape
+from longreach_engine.kernels.attention_options import attention_options
+from longreach_engine.kernels.batch import AttentionMetadata, Batch
+from longreach_engine.kernels.cpu.attention import paged_attention
+from longreach_engine.kernels.cpu.kv_write import rotate_and_store
+from longreach_engine.kernels.cpu.memory import BFloats, Floats, fault_in
+from longreach_engine.kernels.cpu.pages import RUN_PAGES, ArrayPages
+from longreach_engine.kernels.cpu.tasks import plan_attention
+from longreach_engine.kernels.interface import UNSHARDED, AttentionState, KVShard, ShardAttention
+from longreach_engine.positions.grouped import GroupedPositions
+
+_PREFAULT_BYTES = 192 << 20  # how far past the last page in use the KV memory is faulted in
+
+
+class NumbaKVCache:
+    shares_prefix_reads = True
+
+    def __init__(
+        self, shape: ModelShape, pages: ArrayPages, threads: int, grouping: GroupedPositions | None
+    ) -> None:
+        self.shape = shape
+        self.pages = pages
+        self.threads = threads
+        self.layers: list[BFloats] = list(pages.kv)
+        # Plain tuples, which is how `paged_attention` takes them.
+        self.layer_options = [tuple(options) for options in attention_options(shape, grouping, np.asarray)]
+        self._last_run_used = 0
+        self._prefaults_done = 0
+
+    def bind(self, batch: Batch) -> "_ForwardContext":
+        last_run = int(batch.slots.max(initial=0)) // (RUN_PAGES * PAGE_SIZE)
+        self._last_run_used = max(self._last_run_used, last_run)
+        return _ForwardContext(self, batch)
+
+    def shard_attention(self, metadata: AttentionMetadata, shard: KVShard) -> ShardAttention:
+        return _PlannedAttention(self, metadata, shard).attend_shard
+
+    def gather_pages(self, layer: int, pages: np.ndarray) -> list[torch.Tensor]:
+        runs = -(-len(pages) // RUN_PAGES)
+        page_ids = np.resize(pages, (runs, 1, RUN_PAGES))  # repeats pages to fill the last run
+        kv_heads = np.arange(self.shape.kv_heads)[:, None]
+        gathered = self.layers[layer][page_ids // RUN_PAGES, kv_heads, page_ids % RUN_PAGES]
+        return [torch.from_numpy(gathered.view(np.uint8))]
+
+    def prefault(self) -> bool:
+        """Fault in one layer of one run. In a VM, a page's first write can take longer than a whole step."""
+        run, layer = divmod(self._prefaults_done, len(self.layers))
+        runs_ahead = _PREFAULT_BYTES // self.pages.kv[:, 0].nbytes
+        if run >= min(self._last_run_used + runs_ahead, len(self.layers[layer])):
+            return False
+        fault_in(self.layers[layer][run])
+        self._prefaults_done += 1
+        return True
+
+
+class _PlannedAttention:
+    """Attention for one batch, planned once and then run for each layer."""
+
+    def __init__(self, cache: NumbaKVCache, metadata: AttentionMetadata, shard: KVShard) -> None:
+        plan = plan_attention(metadata, cache.shape, cache.threads, shard)
+        self._cache = cache
+        self._plan: tuple[Any, ...] = tuple(plan)
+        self._lse = plan.lse
+        self._width = cache.shape.heads * cache.shape.head_size
+
+    def attend(self, layer: int, qkv: Floats) -> Floats:
+        cache = self._cache
+        out = np.empty((len(qkv), self._width), np.float32)
+        paged_attention(qkv, cache.layers[layer], cache.layer_options[layer], self._plan, out, cache.threads)
+        return out
+
+    def attend_shard(
+        self, layer: int, queries: torch.Tensor, gathered: list[torch.Tensor] | None
+    ) -> AttentionState:
+        cache = self._cache
+        kv = gathered[0].numpy().view(np.uint16) if gathered else cache.layers[layer]
+        out = np.zeros(queries.shape, np.float32)
+        paged_attention(queries.numpy(), kv, cache.layer_options[layer], self._plan, out, cache.threads)
+        natural_lse = self._lse[..., None] * np.float32(math.log(2))
+        by_head = torch.from_numpy(out).unflatten(1, (cache.shape.heads, -1))
+        return AttentionState(by_head, torch.from_numpy(natural_lse))
+
+
+class _ForwardContext:
+    def __init__(self, cache: NumbaKVCache, batch: Batch) -> None:
+        self._cache = cache
+        self._batch = batch
+        self._cos_sin = list(zip(batch.cos, batch.sin, strict=True))  # for each RoPE config
+        self.tokens = batch.tokens
+        self.attend = self.attend_logits_rows = _PlannedAttention(cache, batch.attention, UNSHARDED).attend
+        if len(batch.logits_indices) < len(batch.tokens):
+            self.attend_logits_rows = _PlannedAttention(cache, batch.logits_attention(), UNSHARDED).attend
+
+    def rotate_and_store(self, layer: int, qkv: Floats) -> Floats:
+        cos, sin = self._cos_sin[self._cache.shape.kind(layer).rope]
+        rotate_and_store(qkv, cos, sin, self._batch.slots, self._cache.layers[layer])
+        return qkv
+
+    def logits_rows(self, rows: Floats) -> Floats:
+        return rows[self._batch.logits_indices]
