@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from longreach_engine.config import PAGE_SIZE
 from longreach_engine.kernels.attention_options import AttentionOptions
 from longreach_engine.kernels.cpu.compiler import kernel, routine
-from longreach_engine.kernels.cpu.gemm import GemmShape, Matrix, gemm
+from longreach_engine.kernels.cpu.gemm import Matrix, gemm
 from longreach_engine.kernels.cpu.instructions import LANES
 from longreach_engine.kernels.cpu.memory import BFloats, Floats
 from longreach_engine.kernels.cpu.pages import MAX_HEAD_SIZE, Page, dequantize_page, find_page, is_quantized
@@ -158,17 +158,17 @@ def _attend_page(
 ) -> None:
     """Add one bfloat16 page to the softmax. Each GEMM prefetches the B of the one after it."""
     rows, size = tile.rows, tile.head_size
-    scores = Matrix(stack_array(_TILE_SCORES, np.float32), PAGE_SIZE)
+    scores = stack_array(_TILE_SCORES, np.float32)
     probabilities = Matrix(stack_array(_TILE_SCORES, np.uint16), PAGE_SIZE)
 
-    queries, keys = Matrix(tile.queries, size), Matrix(page.keys, 2 * PAGE_SIZE)
-    gemm(scores, queries, keys, GemmShape(rows, PAGE_SIZE, size // 2), as_bool(False), page.values)
-    _mask_scores(scores.data, tile, visibility, first_key)
-    update_softmax(softmax, rows, scores.data, probabilities.data)
+    queries = Matrix(tile.queries, size)
+    gemm(scores, queries, page.keys, (rows, PAGE_SIZE, size // 2), as_bool(False), page.values)
+    _mask_scores(scores, tile, visibility, first_key)
+    update_softmax(softmax, rows, scores, probabilities.data)
 
     written_pairs = min(PAGE_SIZE, visibility.latest + 2 - first_key) // 2  # later slots may hold NaN
-    accumulator, values = Matrix(softmax.accumulator, size), Matrix(page.values, 2 * size)
-    gemm(accumulator, probabilities, values, GemmShape(rows, size, written_pairs), as_bool(True), next_keys)
+    shape = rows, size, written_pairs
+    gemm(softmax.accumulator, probabilities, page.values, shape, as_bool(True), next_keys)
 
 
 @routine
@@ -187,8 +187,9 @@ def _attend_pages(
     table, step, block = kv.page_tables[tile.table_offsets[0] :], kv.shard_step, options.grouped_block
     dequantized = Page(stack_array(_PAGE_ELEMENTS, np.uint16), stack_array(_PAGE_ELEMENTS, np.uint16))
     for index in range(first, stop, step):
-        page = find_page(kv.layer, table[index], kv.kv_head)
-        next_page = find_page(kv.layer, table[min(index + step, len(table) - 1)], kv.kv_head)
+        next_index = min(index + step, len(table) - 1)
+        page = find_page(kv.layer, as_int(table[index]), kv.kv_head)
+        next_page = find_page(kv.layer, as_int(table[next_index]), kv.kv_head)
         if is_quantized(kv.layer, tile.head_size):
             dequantize_page(page, dequantized, tile.head_size, next_page)
             page = next_page = dequantized  # the GEMMs have nothing left to prefetch
@@ -236,7 +237,8 @@ def _attend_segments(
 @routine
 def _token_and_head(row: int, kv_head: int, gqa_group: int) -> tuple[int, int]:
     """A row's token and query head."""
-    return row // gqa_group, kv_head * gqa_group + row % gqa_group
+    token, head_in_group = divmod(row, gqa_group)
+    return token, kv_head * gqa_group + head_in_group
 
 
 @routine

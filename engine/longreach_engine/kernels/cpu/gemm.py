@@ -1,7 +1,7 @@
 """The GEMM behind linear layers and both halves of attention: C (+)= A @ B.
 
     C  [m][n]       float32
-    A  [m][k][2]    bfloat16
+    A  [m][k][2]    bfloat16; its rows may have a longer stride
     B  [k][n][2]    bfloat16, int8, or the 12 bits of `packing.py`
 
 The reduction dimension is stored in pairs (the VNNI layout), and `k` counts those pairs. The element
@@ -26,7 +26,7 @@ from longreach_engine.kernels.cpu import instructions as isa
 from longreach_engine.kernels.cpu.compiler import routine
 from longreach_engine.kernels.cpu.instructions import CACHE_LINE, LANES, MAX_ACCUMULATORS
 from longreach_engine.kernels.cpu.packing import GROUP_ROWS, STORED_ROWS, unpack_row
-from longreach_engine.kernels.cpu.vectors import Pointer
+from longreach_engine.kernels.cpu.vectors import Pointer, as_int
 
 TILE_ROWS = 6
 PANEL_WIDTH = 4 * LANES  # the columns of the widest tile
@@ -37,12 +37,6 @@ _INDEX = ir.IntType(64)
 class Matrix(NamedTuple):
     data: Pointer
     stride: int  # values from one row to the next, counting a pair as two
-
-
-class GemmShape(NamedTuple):
-    m: int
-    n: int  # a multiple of LANES
-    k: int  # pairs; a multiple of GROUP_ROWS if B has 12 bits
 
 
 # The code from here to `gemm` runs at compile time, and emits LLVM IR.
@@ -116,7 +110,8 @@ class _Strip:
     c: _IRMatrix
     a: _IRMatrix
     b: _IRMatrix
-    shape: GemmShape
+    n: ir.Value
+    k: ir.Value
     accumulate: ir.Value
     prefetch: _Prefetch
 
@@ -173,7 +168,7 @@ def _emit_micro_kernel(
     accumulators = [[cgutils.alloca_once_value(builder, zero) for _ in columns] for _ in range(rows)]
     prefetch_due = cgutils.alloca_once_value(builder, strip.prefetch.first)
     unroll = strip.b.format.group_rows
-    with _loop(builder, _INDEX(0), strip.shape.k, unroll) as group:
+    with _loop(builder, _INDEX(0), strip.k, unroll) as group:
         for row_in_group in range(unroll):
             k = builder.add(group, _INDEX(row_in_group))
             _emit_prefetch(builder, strip, k, prefetch_due, first_column, vectors)
@@ -189,7 +184,7 @@ def _emit_tiles(builder: ir.IRBuilder, strip: _Strip, rows: int) -> None:
     for vectors in (4, 2, 1):
         if rows * vectors <= MAX_ACCUMULATORS:
             width = vectors * LANES
-            stop = builder.sub(strip.shape.n, builder.urem(strip.shape.n, _INDEX(width)))
+            stop = builder.sub(strip.n, builder.urem(strip.n, _INDEX(width)))
             with _loop(builder, start, stop, width) as column:
                 _emit_micro_kernel(builder, strip, rows, vectors, column)
             start = stop
@@ -198,16 +193,18 @@ def _emit_tiles(builder: ir.IRBuilder, strip: _Strip, rows: int) -> None:
 def _emit_strip(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
     """A switch on the strip's height, with micro-kernels specialized for each."""
     c, a, b, shape, accumulate, prefetch = arguments
+    m, n, k = cgutils.unpack_tuple(builder, shape)
     strip = _Strip(
         _IRMatrix.of(builder, c),
         _IRMatrix.of(builder, a),
         _IRMatrix.of(builder, b),
-        GemmShape(*cgutils.unpack_tuple(builder, shape)),
+        n,
+        k,
         accumulate,
         _Prefetch(*cgutils.unpack_tuple(builder, prefetch)),
     )
     done = builder.append_basic_block("done")
-    switch = builder.switch(strip.shape.m, done)
+    switch = builder.switch(m, done)
     for rows in range(1, TILE_ROWS + 1):
         case = builder.append_basic_block(f"rows{rows}")
         switch.add_case(_INDEX(rows), case)
@@ -218,7 +215,7 @@ def _emit_strip(context: Any, builder: ir.IRBuilder, signature: Any, arguments: 
 
 
 def _emit_unpack_panel(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
-    source, target = (_IRMatrix.of(builder, matrix) for matrix in arguments[:2])
+    source, target = (_IRMatrix(builder, data, _INDEX(2 * PANEL_WIDTH)) for data in arguments[:2])
     unroll = source.format.group_rows
     with _loop(builder, _INDEX(0), arguments[2], unroll) as group:
         for row_in_group in range(unroll):
@@ -242,18 +239,25 @@ unpack_panel = intrinsic(_type_unpack_panel)
 
 
 @routine
-def gemm(c: Matrix, a: Matrix, b: Matrix, shape: GemmShape, accumulate: bool, next_b: Pointer) -> None:
+def gemm(
+    c: Pointer, a: Matrix, b: Pointer, shape: tuple[int, int, int], accumulate: bool, next_b: Pointer
+) -> None:
     """C = A @ B, or C += A @ B if `accumulate` is set.
+
+    `shape` is (m, n, k). n is a multiple of LANES, and k of GROUP_ROWS if B has 12 bits. It is a plain
+    tuple so that Numba specializes on a constant n, which more than halves the code to compile.
 
     Meanwhile it prefetches a matrix of B's shape from `next_b`, to overlap memory with arithmetic.
     The strips share that work row by row, because prefetching a cache line twice is slow.
     """
-    strips = (shape.m + TILE_ROWS - 1) // TILE_ROWS
+    m, n, k = shape
+    strips = (m + TILE_ROWS - 1) // TILE_ROWS
     # Heights are as equal as possible: a short strip has too few accumulators to hide the FMA latency.
-    height, taller_strips = shape.m // strips, shape.m % strips
+    height, taller_strips = m // strips, m % strips
     for strip in range(strips):
         row = strip * height + min(strip, taller_strips)
-        strip_c = Matrix(c.data + row * c.stride, c.stride)
+        strip_c = Matrix(c + row * n, n)
         strip_a = Matrix(a.data + row * a.stride, a.stride)
-        strip_shape = GemmShape(height + (strip < taller_strips), shape.n, shape.k)
-        _gemm_strip(strip_c, strip_a, b, strip_shape, accumulate, _Prefetch(next_b, strip, strips))
+        strip_shape = height + (strip < taller_strips), as_int(n), k
+        prefetch = _Prefetch(next_b, strip, strips)
+        _gemm_strip(strip_c, strip_a, Matrix(b, 2 * n), strip_shape, accumulate, prefetch)

@@ -18,7 +18,7 @@ from numba import prange
 from numpy.typing import NDArray
 
 from longreach_engine.kernels.cpu.compiler import MIN_PARALLEL_ROWS, kernel, routine
-from longreach_engine.kernels.cpu.gemm import PANEL_WIDTH, TILE_ROWS, GemmShape, Matrix, gemm, unpack_panel
+from longreach_engine.kernels.cpu.gemm import PANEL_WIDTH, TILE_ROWS, Matrix, gemm, unpack_panel
 from longreach_engine.kernels.cpu.instructions import CACHE_LINE, LANES
 from longreach_engine.kernels.cpu.memory import BFloats, Floats
 from longreach_engine.kernels.cpu.norm import inverse_rms
@@ -47,8 +47,7 @@ _PREFETCH_DISTANCE = 48  # in input pairs, for weights that are read only once
 _QUEUES_VISITED = 4  # by each thread; with many threads, stealing from all would cost more than it saves
 
 _ACCUMULATOR_SIZE = _BLOCK_ROWS * PANEL_WIDTH
-_PANEL_STRIDE = 2 * PANEL_WIDTH
-_UNPACKED_SIZE = _BLOCK_K * _PANEL_STRIDE
+_UNPACKED_SIZE = _BLOCK_K * PANEL_WIDTH * 2
 # sigmoid(y) = 1 / (1 + 2**(-y * log2(e))), and that factor is folded into the terms.
 _SILU_TERMS = tuple(-math.log2(math.e) * term for term in SIGMOID_TERMS["silu"])
 _GELU_TERMS = tuple(-math.log2(math.e) * term for term in SIGMOID_TERMS["gelu"])
@@ -115,17 +114,18 @@ def _compute_block(operands: _Operands, block: _Block) -> None:
     total_k = inputs // 2
     elements_per_k = operands.weights.shape[1] // total_k
     x, panel = address(operands.x[block.first_row]), address(operands.weights[block.panel])
-    accumulator = Matrix(stack_array(_ACCUMULATOR_SIZE, np.float32), PANEL_WIDTH)
-    unpacked = Matrix(stack_array(_UNPACKED_SIZE, np.uint16), _PANEL_STRIDE)
+    accumulator = stack_array(_ACCUMULATOR_SIZE, np.float32)
+    unpacked = stack_array(_UNPACKED_SIZE, np.uint16)
     for k in range(0, total_k, _BLOCK_K):
-        shape = GemmShape(block.rows, PANEL_WIDTH, min(_BLOCK_K, total_k - k))
-        a, b = Matrix(x + 2 * k, inputs), Matrix(panel + k * elements_per_k, _PANEL_STRIDE)
+        block_k = min(_BLOCK_K, total_k - k)
+        shape = block.rows, PANEL_WIDTH, block_k
+        a, b = Matrix(x + 2 * k, inputs), panel + k * elements_per_k
         if block.rows <= TILE_ROWS:  # as in decode: the micro-kernel unpacks the weights in registers
-            gemm(accumulator, a, b, shape, k > 0, b.data + _PREFETCH_DISTANCE * elements_per_k)
+            gemm(accumulator, a, b, shape, k > 0, b + _PREFETCH_DISTANCE * elements_per_k)
         else:  # as in prefill: unpack the weights once, for all strips
-            unpack_panel(b, unpacked, shape.k)
-            gemm(accumulator, a, unpacked, shape, k > 0, b.data + shape.k * elements_per_k)
-    _apply_epilogue(operands, block, accumulator.data)
+            unpack_panel(b, unpacked, block_k)
+            gemm(accumulator, a, unpacked, shape, k > 0, b + block_k * elements_per_k)
+    _apply_epilogue(operands, block, accumulator)
 
 
 @routine

@@ -12,6 +12,8 @@ from longreach_engine.kernels.cpu.backend import NumbaKernels
 from longreach_engine.kernels.interface import LinearWeights, NormWeights
 from support.kernels import MIXED_STEPS, QUESTIONS, UNPAIRED_STEPS, Subject, climbing, dense
 
+pytestmark = pytest.mark.slow
+
 NUMBA = Subject(lambda shape: NumbaKernels(shape, threads=2), lambda x: x.numpy().copy(), tolerance=0.01)
 
 
@@ -34,28 +36,22 @@ def test_int8_linear_layers_match(rows):
 @pytest.mark.parametrize("rows", [1, 64])
 def test_packed_weights_are_exact_down_to_a_32768th_of_their_outputs_largest(rows):
     ours, _ = NUMBA.backends()
-    weight = (
-        torch.randn(80, 64) * 2.0 ** torch.randint(-20, 1, (80, 64)) * torch.logspace(-9, 9, 80)[:, None]
-    ).bfloat16()
+    weight = torch.randn(80, 64) * 2.0 ** torch.randint(-20, 1, (80, 64))
+    weight = (weight * torch.logspace(-9, 9, 80)[:, None]).bfloat16()
     weight[3], weight[4, :9] = 0, 0
-    project = ours.projection(LinearWeights(weight), None)
-    read = torch.cat([torch.from_numpy(project(each.numpy())) for each in torch.eye(64).split(rows)]).T
+    linear = ours.linear(LinearWeights(weight), None)
+    unpacked = torch.cat([torch.from_numpy(linear(each.numpy())) for each in torch.eye(64).split(rows)]).T
     floors = weight.float().abs().amax(1, keepdim=True) / 2**15
-    assert ((read - weight).abs() <= floors * (weight.abs() < floors)).all()
+    assert ((unpacked - weight).abs() <= floors * (weight.abs() < floors)).all()
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu"])
 def test_the_gate_is_right_for_small_and_huge_activations(activation):
     ours, exact = NUMBA.backends()
-    gate = LinearWeights(
-        torch.zeros(16, 16),
-        torch.tensor([-1e30, -1e4, -90.0, 0, 90.0, 1e4, 1e30, 1, -3, -2, -1, -0.1, 0.1, 0.5, 2, 3]),
-    )
-    up, norm, x = (
-        LinearWeights(torch.zeros(16, 16), torch.ones(16)),
-        NormWeights(torch.ones(16), 1e-5),
-        torch.ones(1, 16),
-    )
+    gate_values = torch.tensor([-1e30, -1e4, -90.0, 0, 90.0, 1e4, 1e30, 1, -3, -2, -1, -0.1, 0.1, 0.5, 2, 3])
+    gate = LinearWeights(torch.zeros(16, 16), bias=gate_values)
+    up = LinearWeights(torch.zeros(16, 16), bias=torch.ones(16))
+    norm, x = NormWeights(torch.ones(16), 1e-5), torch.ones(1, 16)
     result = ours.gated_linear(gate, up, norm, activation)(x.numpy())
     np.testing.assert_allclose(
         result, exact.gated_linear(gate, up, norm, activation)(x), rtol=1e-3, atol=1e-30
@@ -63,14 +59,12 @@ def test_the_gate_is_right_for_small_and_huge_activations(activation):
 
 
 @pytest.mark.parametrize("tied", [True, False])
-def test_the_vocabulary_matches(tied):
-    backend_pair = NUMBA.backends()
-    weights = (
-        dense(203, 64).weight,
-        None if tied else dense(203, 64, biased=False),
-        NormWeights(torch.rand(64), 1e-5),
-    )
-    ours, exact = (backend.vocabulary(*weights) for backend in backend_pair)
+def test_the_embedding_and_the_lm_head_match(tied):
+    backends = NUMBA.backends()
+    embedding = dense(203, 64).weight
+    lm_head = None if tied else dense(203, 64, biased=False)
+    norm = NormWeights(torch.rand(64), 1e-5)
+    ours, exact = (backend.vocabulary(embedding, lm_head, norm) for backend in backends)
     tokens = np.array([0, 63, 64, 202], np.int32)
     rows = exact.embed(torch.from_numpy(tokens))
     assert (ours.embed(tokens) == rows.numpy()).all()
@@ -79,19 +73,19 @@ def test_the_vocabulary_matches(tied):
 
 @pytest.mark.parametrize("group", [1, 3, 4, 7])
 @pytest.mark.parametrize("head_size", [16, 64, 80, 96, 128, 256])
-def test_attention_matches_for_prompts_and_decodes_in_one_batch(head_size, group):
+def test_attention_matches_for_prefills_and_decodes_in_one_batch(head_size, group):
     NUMBA.check_attention(head_size, group, MIXED_STEPS)
 
 
-def test_a_group_may_be_larger_than_a_block_of_rows():
+def test_a_gqa_group_may_be_larger_than_a_tile():
     NUMBA.check_attention(16, 101, [(70, 3), (1, 1)])
 
 
-def test_attention_merges_segments_of_a_long_past():
+def test_attention_merges_segments_of_a_long_context():
     NUMBA.check_attention(64, 3, [(2030, 10), (40, 1), (2100, 1), (1, 1), (30, 1)])
 
 
-def test_an_earlier_owners_nan_does_not_leak_from_a_page():
+def test_a_nan_left_in_a_reused_page_does_not_leak():
     NUMBA.check_attention(64, 3, UNPAIRED_STEPS, stale=np.nan)
 
 
@@ -100,17 +94,17 @@ def test_scores_that_climb_past_float32s_range_are_rescaled():
 
 
 @pytest.mark.parametrize("sliding_window", [1, 64, 100, 2100])
-def test_a_sliding_layer_sees_only_its_reach(sliding_window):
+def test_a_sliding_window_hides_older_keys(sliding_window):
     NUMBA.check_attention(64, 3, [(2030, 10), (300, 130), (1, 1)], sliding_window=sliding_window)
 
 
 @pytest.mark.parametrize("head_size", [64, 80])
-def test_grouped_attention_matches(head_size):
+def test_attention_matches_under_grouped_rope(head_size):
     NUMBA.check_attention(head_size, 3, [(250, 10), (2100, 1), (1, 400), (1, 1)], rule="grouped")
 
 
 @pytest.mark.parametrize("head_size", [16, 64, 80, 256])
-def test_int8_kv_matches_and_hides_an_earlier_owners_nan(head_size):
+def test_int8_kv_matches_and_hides_a_nan_left_in_a_reused_page(head_size):
     quantized = replace(
         NUMBA, kernels=lambda shape: NumbaKernels(shape, 2, quantized_kv=True), tolerance=0.02
     )
@@ -119,12 +113,12 @@ def test_int8_kv_matches_and_hides_an_earlier_owners_nan(head_size):
 
 
 @pytest.mark.parametrize("options", [{}, {"sliding_window": 100}])
-@pytest.mark.parametrize("pasts", [QUESTIONS, [(0, 40, 40 * 64 + 1 + 2 * at) for at in range(40)]])
-def test_decodes_that_share_a_prefix_equal_each_alone_to_the_bit(pasts, options):
-    assert torch.equal(*NUMBA.check_sharing(7, pasts, **options))
+@pytest.mark.parametrize("decodes", [QUESTIONS, [(0, 40, 40 * 64 + 1 + 2 * at) for at in range(40)]])
+def test_decodes_that_share_a_prefix_are_batch_invariant(decodes, options):
+    assert torch.equal(*NUMBA.check_sharing(7, decodes, **options))
 
 
 @pytest.mark.parametrize("options", [{}, {"sliding_window": 100}, {"rule": "grouped"}])
-@pytest.mark.parametrize("stripes", [2, 3])
-def test_attention_over_stripes_merges_to_the_whole(shards, options):
+@pytest.mark.parametrize("shards", [2, 3])
+def test_attention_over_kv_shards_merges_to_the_whole(shards, options):
     NUMBA.check_attention(64, 3, [(4100, 10), (300, 130), (1, 1)], shards=shards, **options)
