@@ -22,6 +22,7 @@ class ContextOverflowError(RequestError):
             f"reply, but the prompt has {length}. Shorten it, or serve with a larger --max-context.",
             field,
         )
+        self.length, self.limit = length, limit
 
 
 class EngineError(RuntimeError):

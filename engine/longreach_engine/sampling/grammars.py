@@ -31,4 +31,5 @@ class GrammarCompiler:
     def _tokenizer(self) -> LLTokenizer:
         info = self._info
         source = (info.folder / "tokenizer.json").read_text("utf-8-sig")
-        return LLTokenizer(source, info.vocabulary, sorted(info.eos_tokens) or None)
+        # A tokenizer may have more tokens than the model has logits, or fewer. The mask is cut or padded.
+        return LLTokenizer(source, None, sorted(info.eos_tokens) or None)
