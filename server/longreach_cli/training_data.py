@@ -25,7 +25,7 @@ def read_training_tokens(path: Path, tokenizer: Tokenizer) -> "array[int]":
             tokens.append(tokenizer.eos)
         for piece in _PIECE.finditer(document):
             add_special_tokens = piece.start() == 0
-            tokens.extend(tokenizer.encode(tokenizer.escape(piece[0], markers=False), add_special_tokens))
+            tokens.extend(tokenizer.encode(tokenizer.escape(piece[0]), add_special_tokens))
     return tokens
 
 

@@ -7,9 +7,10 @@ import sys
 
 import uvicorn
 from fastapi import FastAPI
+from fastapi.middleware.cors import CORSMiddleware
 
 from longreach_engine import Engine, EngineError
-from longreach_server.api import errors, status
+from longreach_server.api import anthropic, errors, status
 from longreach_server.api.middleware import RequestMiddleware
 from longreach_server.api.openai import chat, completions, models, responses, tokens
 from longreach_server.service import Service
@@ -21,11 +22,20 @@ _IDLE_SECONDS = 75  # longer than clients keep an idle connection, so that they 
 
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="Longreach", docs_url=None, redoc_url=None)
-    for endpoint in (completions, chat, responses, tokens, models, status):
+    for endpoint in (completions, chat, responses, anthropic, tokens, models, status):
         app.include_router(endpoint.router)
     for kind in errors.HANDLED:
         app.add_exception_handler(kind, errors.handle)
     app.add_middleware(RequestMiddleware, service=service)
+    if origins := service.settings.allowed_origins:  # outermost, since a preflight request carries no key
+        anything = ["*"]
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=anything,
+            allow_headers=anything,
+            expose_headers=anything,
+        )
     return app
 
 
@@ -45,11 +55,12 @@ def create_server(service: Service) -> uvicorn.Server:
 async def run(settings: ServerSettings, engine: Engine, listener: socket.socket) -> None:
     """Serve until a signal comes or the engine stops."""
     async with engine:
-        server = create_server(Service(settings, engine))
+        service = Service(settings, engine)
+        server = create_server(service)
         engine_stopped = asyncio.create_task(engine.stopped.wait())
         engine_stopped.add_done_callback(lambda _: setattr(server, "should_exit", True))
         _tune_interpreter()
-        print(_ready_line(settings.model, engine, listener), file=sys.stderr)
+        print(_ready_line(service, listener), file=sys.stderr)
         await server.serve([listener])
         if engine.stopped.is_set():
             raise EngineError("The engine's process died.")
@@ -63,14 +74,15 @@ def _tune_interpreter() -> None:
     sys.setswitchinterval(0.0005)
 
 
-def _ready_line(model: str, engine: Engine, listener: socket.socket) -> str:
-    info, (host, port) = engine.info, listener.getsockname()[:2]
+def _ready_line(service: Service, listener: socket.socket) -> str:
+    info, (host, port) = service.engine.info, listener.getsockname()[:2]
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     factor = "" if info.tiers.rule in ("grouped", "none") else f" with factor {info.tiers.factor:g}"
     ranks = f", {info.ranks} ranks" if info.ranks > 1 else ""
     return (
-        f"Serving {model} at http://{address}/v1 "
+        f"Serving {service.model} at http://{address}/v1 "
         f"(window {info.window}, limit {info.limit}, rule {info.tiers.rule}{factor}, "
         f"KV for {info.kv_tokens} tokens; "
-        f"{info.dtype} on {info.device}, {info.kernels} kernels{ranks})"
+        f"{info.dtype} on {info.device}, {info.kernels} kernels{ranks}). "
+        f"Chat template: {service.template.description}."
     )

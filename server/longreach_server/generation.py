@@ -6,8 +6,8 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 
 from longreach_engine import EngineError, Output, Progress, Sampling
-from longreach_server.chat.output_parser import END_THINK, THINK, OutputParser, ParsedText, ParserConfig
-from longreach_server.chat.tool_calls import MARKERS
+from longreach_server.chat.events import CallEnd, Event, Text
+from longreach_server.chat.parsing.output_parser import OutputParser, ParserConfig
 from longreach_server.metrics import cache_result
 from longreach_server.service import Service
 from longreach_server.text.detokenizer import Detokenizer, StopChecker
@@ -30,12 +30,15 @@ class Job:
 
 @dataclass(frozen=True)
 class Delta:
-    """One generated token, and the parsed text that it completes."""
+    """One generated token, and the events that it completes."""
 
-    parsed: ParsedText
+    events: list[Event]
     offset: int  # where the token's own text begins in the reply
     output: Output
-    finish_reason: str | None
+    generated: int  # tokens so far, this one included
+    reasoning_tokens: int  # how many of those were reasoning
+    finish_reason: str | None  # "stop", "length" or "tool_calls"
+    stop_string: str | None = None
 
 
 class Generation:
@@ -54,13 +57,13 @@ class Generation:
         )
 
         config = job.parser_config
-        markers = (MARKERS if config.calls else ()) + ((THINK, END_THINK) if config.may_reason else ())
         skipped: frozenset[int] = frozenset()
         if job.skip_special_tokens:
-            skipped = tokenizer.control_ids - set(map(tokenizer.id_of, markers))
+            skipped = tokenizer.control_ids - set(map(tokenizer.id_of, config.markers))
         self._detokenizer = Detokenizer(tokenizer, config.continues, skipped)
         self._stop_checker, self._parser = StopChecker(job.stops), OutputParser(config)
-        self._generated = 0
+        self._generated = self._reasoning_tokens = 0
+        self._has_calls = False
 
     async def run(self, arrival_time: float) -> None:
         metrics, job = self._metrics, self._job
@@ -88,6 +91,7 @@ class Generation:
             raise
         finally:
             metrics.finished[finished_reason].inc()
+            self._parser.close()
 
     def _observe_ttft(self, seconds: float, cached_tokens: int) -> None:
         self._metrics.ttft.observe(seconds)
@@ -97,16 +101,44 @@ class Generation:
 
     def _process(self, output: Output) -> Delta:
         if self._job.prefill_only:
-            return Delta(ParsedText(), 0, output, "length")
+            return Delta([], 0, output, 0, 0, "length")
         self._generated += 1
         self._metrics.generated.inc()
-        reason: str | None = output.finish_reason
-        offset = self._detokenizer.length
+        offset, was_reasoning = self._detokenizer.length, self._parser.in_reasoning
         text = "" if output.token in self._stop_tokens else self._detokenizer.feed(output.token)
-        if reason:
-            text += self._detokenizer.flush()
-        if self._generated > self._job.sampling.min_tokens:
-            text = self._stop_checker.feed(text, final=bool(reason))
-        reason = "stop" if self._stop_checker.stopped else reason
-        parsed = self._parser.feed(text, final=bool(reason))
-        return Delta(parsed, offset, output, "tool_calls" if parsed.calls and reason == "stop" else reason)
+        if output.finish_reason:
+            events = self._parser.finish(
+                text + self._detokenizer.flush(), cut=output.finish_reason == "length"
+            )
+        else:
+            events = self._parser.feed(text)
+        if was_reasoning or self._parser.in_reasoning:
+            self._reasoning_tokens = self._generated
+        if self._job.stops and self._generated > self._job.sampling.min_tokens:
+            events = self._apply_stop_strings(events, final=bool(output.finish_reason))
+        self._has_calls = self._has_calls or any(isinstance(event, CallEnd) for event in events)
+        reason, stop_string = self._finish_reason(output), self._stop_checker.matched
+        return Delta(events, offset, output, self._generated, self._reasoning_tokens, reason, stop_string)
+
+    def _apply_stop_strings(self, events: list[Event], final: bool) -> list[Event]:
+        """They apply to the answer's text, and not to reasoning or to a call's arguments."""
+        kept: list[Event] = []
+        for event in [*events, None] if final else events:
+            is_text = isinstance(event, Text)
+            if text := self._stop_checker.feed(
+                event.text if isinstance(event, Text) else "", final=not is_text
+            ):
+                kept.append(Text(text))
+            if self._stop_checker.matched:
+                break
+            if event and not is_text:
+                kept.append(event)
+        return kept
+
+    def _finish_reason(self, output: Output) -> str | None:
+        if not (self._stop_checker.matched or self._parser.stopped):
+            if output.finish_reason != "stop":
+                return output.finish_reason
+            if self._parser.in_call:  # the model ended its turn in mid-call
+                return "length"
+        return "tool_calls" if self._has_calls else "stop"

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from longreach_engine import Engine, RequestError
-from longreach_server.chat.template import ChatTemplate
+from longreach_server.chat.reply_plan import ReplyPlanner
+from longreach_server.chat.templates.template import ChatTemplate, read_template_sources
 from longreach_server.chat.truncation import ChatTruncator
 from longreach_server.metrics import Metrics
 from longreach_server.sampling_defaults import read_sampling_defaults
@@ -27,14 +28,18 @@ class QueueFullError(Exception):
 
 class Service:
     def __init__(self, settings: ServerSettings, engine: Engine) -> None:
-        self.settings, self.engine, self.model = settings, engine, settings.model
+        self.settings, self.engine = settings, engine
+        self.model_names = settings.served_model_names or (settings.model,)
+        self.model = self.model_names[0]
         self.started = int(time.time())
         self.tokenizer = Tokenizer(engine.info.folder)
-        self.template = ChatTemplate(engine.info.folder, self.tokenizer)
+        sources = read_template_sources(engine.info.folder, self.tokenizer, settings.chat_template)
+        self.template = ChatTemplate(sources, self.tokenizer, settings.template_date)
+        self.reply_planner = ReplyPlanner(self.tokenizer, engine.info.eos_tokens)
         self.truncator = Truncator(self.tokenizer, engine.info.limit)
         self.chat_truncator = ChatTruncator(self.truncator, self.template)
         self.sampling_defaults = read_sampling_defaults(engine.info.folder)
-        self.metrics = Metrics(settings.model, engine)
+        self.metrics = Metrics(self.model, engine)
         self._queued = 0  # sequences running or waiting
         # Tokenizing takes a hundred times a text's size in memory, so huge requests go one at a time.
         self._huge_text_pool, self._text_pool = ThreadPoolExecutor(1), ThreadPoolExecutor(4)

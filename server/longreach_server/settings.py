@@ -1,12 +1,19 @@
 """The HTTP server's settings. This module must import quickly, since the command line is built from it."""
 
+import os
+import re
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from datetime import date
+from typing import Annotated, Any, Literal
 
 from longreach_engine import StartupError
 from longreach_engine.config import Flag
 
 Truncation = Literal["auto", "disabled"]
+
+RESERVED_TEMPLATE_VARIABLES = frozenset(
+    {"messages", "tools", "add_generation_prompt", "continue_final_message"}
+)
 
 
 @dataclass(frozen=True)
@@ -31,7 +38,64 @@ class ServerSettings:
             "Seconds of silence before a stream gets a comment; 0 for never.", min=0, listed_after="max_queue"
         ),
     ] = 10
+    served_model_names: Annotated[
+        tuple[str, ...],
+        Flag(
+            "The model's name in the API. Repeat it for more.",
+            name="served_model_name",
+            shown_default="MODEL",
+            listed_after="keep_alive",
+        ),
+    ] = ()
+    chat_template: Annotated[
+        str | None,
+        Flag(
+            "A Jinja file to use as the chat template.",
+            shown_default="the checkpoint's",
+            listed_after="served_model_name",
+        ),
+    ] = None
+    chat_template_kwargs: Annotated[
+        dict[str, Any], Flag("Default variables for the chat template.", listed_after="chat_template")
+    ] = field(default_factory=dict)
+    chat_template_date: Annotated[
+        str | None,
+        Flag(
+            "The date that the chat template prints, as YYYY-MM-DD. A new date voids the cache.",
+            shown_default="today",
+            listed_after="chat_template_kwargs",
+        ),
+    ] = None
+    allowed_origins: Annotated[
+        tuple[str, ...],
+        Flag(
+            "A web origin whose pages may call the API (CORS), or *. Repeat it for more.",
+            shown_default="none",
+            listed_after="chat_template_date",
+        ),
+    ] = ()
 
     def __post_init__(self) -> None:
         if not all(key and key == key.strip() for key in self.api_keys):
             raise StartupError("An --api-key is empty, or starts or ends with a space.")
+        if not all(self.served_model_names):
+            raise StartupError("A --served-model-name is empty.")
+        if self.chat_template and not os.access(self.chat_template, os.R_OK):
+            raise StartupError(f"--chat-template takes a file, and cannot read {self.chat_template[:200]!r}.")
+        if reserved := RESERVED_TEMPLATE_VARIABLES.intersection(self.chat_template_kwargs):
+            raise StartupError(f"--chat-template-kwargs cannot set {min(reserved)}.")
+        for origin in self.allowed_origins:
+            if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s,]+", origin):
+                raise StartupError(
+                    f"--allowed-origins has {origin!r}; use a form such as https://example.com, or *."
+                )
+        _ = self.template_date
+
+    @property
+    def template_date(self) -> date | None:
+        try:
+            return date.fromisoformat(self.chat_template_date) if self.chat_template_date else None
+        except ValueError:
+            raise StartupError(
+                f"--chat-template-date is {self.chat_template_date!r}; use YYYY-MM-DD."
+            ) from None

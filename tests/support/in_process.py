@@ -73,6 +73,10 @@ class ThreadEngine(Engine):
         self._core = replace(core, runner=self.runner)
         super().__init__(config)
 
+    def generate(self, prompt, *arguments):
+        self.last_prompt = prompt
+        return super().generate(prompt, *arguments)
+
     def _start_worker(self, connection):
         connection = connection.dup()
 
@@ -102,6 +106,11 @@ class InProcessServer(Client):
     def __init__(self, service, url):
         super().__init__(service.model, url)
         self.service, self._runner = service, service.engine.runner
+
+    @property
+    def last_prompt(self):
+        """The text of the last prompt that reached the engine."""
+        return b"".join(map(self.service.tokenizer.token_bytes, self.service.engine.last_prompt)).decode()
 
     def script(self, text):
         """From now on the model writes this text, control tokens included, and then ends its turn."""

@@ -14,8 +14,7 @@ BOS, END_OF_TURN, TURN = range(3)
 CONTROLS = ["<s>", "<|end|>", "<|turn|>"]
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}"
-    "{% for call in m.tool_calls or [] %}call {{ call.function.name }}{{ call.function.arguments | tojson }}"
-    "{% endfor %}<|end|>{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+    "<|end|>{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 )
 WORDS = ["the", "river", "stone", "under", "bright", "morning", "user", "assistant", "of", "and", "café"]
 MIXED_LAYERS = {"sliding_window": 50, "layer_types": ["sliding_attention", "full_attention"]}

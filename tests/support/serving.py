@@ -28,6 +28,11 @@ class Client:
         body = {"model": self.model, "messages": messages, "max_tokens": 4}
         return self.http.post("/v1/chat/completions", json=body | fields)
 
+    def prompt(self, **chat):
+        """The text that a chat is rendered to."""
+        tokens = self.http.post("/tokenize", json=chat).json()["tokens"]
+        return self.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
+
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         samples = (sample for family in families for sample in family.samples if sample.name == name)

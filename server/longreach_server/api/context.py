@@ -1,12 +1,13 @@
 """The request context: what an endpoint knows of a request besides its body."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Annotated
 
 from fastapi import Depends, Request
 
-from longreach_server.service import Service
+from longreach_server.service import Result, Service
 
 
 @dataclass
@@ -20,6 +21,9 @@ class RequestContext:
     def admit(self, sequences: int) -> None:
         """Take places in the queue until the response has been sent, or raise if there are none."""
         self.cleanup.enter_context(self.service.admit(sequences))
+
+    async def run_in_thread(self, work: Callable[[], Result]) -> Result:
+        return await self.service.run_in_thread(work, self.body_size)
 
 
 async def _context_of(request: Request) -> RequestContext:

@@ -1,7 +1,8 @@
-"""Turning exceptions into error responses, in OpenAI's shape."""
+"""Turning exceptions into error responses, in OpenAI's shape or in Anthropic's."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from fastapi import Request, Response
@@ -12,12 +13,13 @@ from longreach_engine import ContextOverflowError, EngineError, GrammarError, Re
 from longreach_server.metrics import Metrics, Refusal
 from longreach_server.service import QueueFullError
 
+ANTHROPIC_PATH = "/v1/messages"
+
 
 class UnknownModelError(RequestError):
-    def __init__(self, asked: str, served: str) -> None:
-        super().__init__(
-            f"The model {asked[:200]!r} does not exist here. This server has {served!r}.", "model"
-        )
+    def __init__(self, asked: str, served: Sequence[str]) -> None:
+        names = ", ".join(map(repr, served))
+        super().__init__(f"The model {asked[:200]!r} does not exist here. This server has {names}.", "model")
 
 
 HANDLED = (RequestError, QueueFullError, RequestValidationError, HTTPException, EngineError, Exception)
@@ -31,35 +33,58 @@ _REFUSALS: dict[str | int, Refusal] = {  # by code, or else by status
 }
 
 
-def describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    """The status and the body for an error."""
-    status, message, param, code = 400, str(error), None, None
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+}
+
+
+@dataclass(frozen=True)
+class Failure:
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+    anthropic_message: str | None = None  # if that API's clients look for other words
+
+    def openai_body(self) -> dict[str, Any]:
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": self.anthropic_message or self.message}}
+
+
+def describe(error: Exception) -> Failure:
     match error:
         case ContextOverflowError():
-            param, code = error.field, "context_length_exceeded"
-            message += f" ({code})"  # LangChain looks for the code in the message
+            code = "context_length_exceeded"  # LangChain looks for it in the message too
+            too_long = f"prompt is too long: {error.length} tokens > {error.limit - 1} maximum"
+            return Failure(400, f"{error} ({code})", error.field, code, too_long)
         case UnknownModelError():
-            status, param, code = 404, error.field, "model_not_found"
+            return Failure(404, str(error), error.field, "model_not_found")
         case RequestError():
-            param = error.field
+            return Failure(400, str(error), error.field)
         case RequestValidationError():
-            message, param = explain(error.errors()[0])
+            return Failure(400, *_explain(error.errors()[0]))
         case HTTPException():
-            status, message = error.status_code, error.detail
-            code = "invalid_api_key" if status == 401 else None
+            return Failure(
+                error.status_code, error.detail, code="invalid_api_key" if error.status_code == 401 else None
+            )
         case QueueFullError():
-            status, code = 429, "rate_limit_exceeded"
+            return Failure(429, str(error), code="rate_limit_exceeded")
         case GrammarError():
-            code = "invalid_schema"
+            return Failure(400, str(error), code="invalid_schema")
         case EngineError():
-            status = 500
-        case _:
-            status, message = 500, "The server failed; its log has the cause."
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+            return Failure(500, str(error))
+    return Failure(500, "The server failed; its log has the cause.")
 
 
-def explain(fault: Mapping[str, Any]) -> tuple[str, str | None]:
+def _explain(fault: Mapping[str, Any]) -> tuple[str, str | None]:
     """The message and the `param` for one of pydantic's errors. Union tags, "as ...", are left out."""
     path = [str(part) for part in fault["loc"][1:] if not str(part).startswith("as ")]
     if fault["type"] == "json_invalid":
@@ -69,21 +94,22 @@ def explain(fault: Mapping[str, Any]) -> tuple[str, str | None]:
     return f"{'.'.join(path)}: {fault['msg'].removeprefix('Value error, ')}.", path[0]
 
 
-def error_response(error: Exception) -> Response:
-    status, body = describe(error)
-    headers = (
-        error.headers if isinstance(error, HTTPException) else {"Retry-After": "1"} if status == 429 else None
-    )
-    return Response(json.dumps(body), status, headers, "application/json")
+def error_response(error: Exception, path: str) -> Response:
+    failure = describe(error)
+    body = failure.anthropic_body() if path.startswith(ANTHROPIC_PATH) else failure.openai_body()
+    headers = error.headers if isinstance(error, HTTPException) else None
+    if failure.status == 429:
+        headers = {"Retry-After": "1"}
+    return Response(json.dumps(body), failure.status, headers, "application/json")
 
 
-def refuse(metrics: Metrics, error: Exception) -> Response:
+def refuse(metrics: Metrics, error: Exception, path: str) -> Response:
     """Count a refused request, and give its response."""
-    status, body = describe(error)
-    if reason := _REFUSALS.get(body["error"]["code"]) or _REFUSALS.get(status):
+    failure = describe(error)
+    if reason := _REFUSALS.get(failure.code or "") or _REFUSALS.get(failure.status):
         metrics.refused[reason].inc()
-    return error_response(error)
+    return error_response(error, path)
 
 
 async def handle(request: Request, error: Exception) -> Response:
-    return refuse(request.scope["context"].service.metrics, error)
+    return refuse(request.scope["context"].service.metrics, error, request.scope["path"])

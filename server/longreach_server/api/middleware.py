@@ -31,9 +31,9 @@ class RequestMiddleware:
         needs_key = self._tenants and scope["path"] not in _OPEN_PATHS
         tenant = self._authenticate(headers) if needs_key else ""
         if tenant is None:
-            advice = "The API key is missing or wrong. Send it as Authorization: Bearer KEY."
+            advice = "The API key is missing or wrong. Send it as Authorization: Bearer KEY, or as x-api-key."
             error = HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
-            return await refuse(self._service.metrics, error)(scope, receive, send)
+            return await refuse(self._service.metrics, error, scope["path"])(scope, receive, send)
         declared_size = int(headers.get("content-length", 0))
 
         def check_size() -> None:
@@ -53,7 +53,10 @@ class RequestMiddleware:
 
     def _authenticate(self, headers: Headers) -> str | None:
         """The request's tenant, or None if its key is missing or wrong."""
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        tenant = _digest(key.strip().encode("latin-1"))
-        matches = [hmac.compare_digest(tenant, known) for known in self._tenants]  # all, in constant time
-        return tenant if any(matches) and scheme.lower() == "bearer" else None
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        for key in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            tenant = _digest(key.strip().encode("latin-1"))
+            matches = [hmac.compare_digest(tenant, known) for known in self._tenants]  # all, in constant time
+            if any(matches):
+                return tenant
+        return None

@@ -1,6 +1,7 @@
 """Running a request's jobs and sending the result, whole or as server-sent events (SSE)."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import Iterable
 from functools import partial
@@ -19,7 +20,6 @@ from longreach_server.service import Service
 
 MAX_BACKLOG = 16_384  # tokens that a streaming client may fall behind
 MAX_STALL = 60  # seconds for which it may read nothing
-_KEEP_ALIVES_PER_HEARTBEAT = 6  # some clients' timeouts ignore SSE comments, so they need a real event too
 _LARGE_REPLY_TOKENS = 1024  # a larger reply is serialized off the event loop
 
 _Update = tuple[int, Delta | Progress]  # with the index of its job
@@ -27,6 +27,9 @@ _Update = tuple[int, Delta | Progress]  # with the index of its job
 
 class WireFormat(Protocol):
     """How an endpoint writes its reply. Every method but `whole` gives events of a stream."""
+
+    # A keep-alive is an SSE comment. Some clients' timeouts ignore those, so every so many is a heartbeat.
+    keep_alives_per_heartbeat: int
 
     def whole(self, deltas: list[list[Delta]]) -> Json:
         """The reply when it is not streamed, from each job's deltas."""
@@ -46,6 +49,14 @@ class WireFormat(Protocol):
 
 def encode(body: Json) -> bytes:
     return to_json(body, inf_nan_mode="null")
+
+
+def named_event(name: str, fields: Json) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (name.encode(), encode({"type": name, **fields}))
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
 
 
 def context_report(service: Service, jobs: list[Job]) -> Json:
@@ -88,7 +99,7 @@ class Reply(Response):
             if self._streamed:
                 await self._stream(send)
             else:
-                response = await self._whole()
+                response = await self._whole(scope["path"])
                 await response(scope, receive, send)
             self._done.set()
 
@@ -122,7 +133,7 @@ class Reply(Response):
             self._unfinished -= 1
         return queued
 
-    async def _whole(self) -> Response:
+    async def _whole(self, path: str) -> Response:
         deltas: list[list[Delta]] = [[] for _ in self._jobs]
         try:
             while self._unfinished:
@@ -130,7 +141,7 @@ class Reply(Response):
                 assert isinstance(delta, Delta)
                 deltas[index].append(delta)
         except EngineError as error:
-            return error_response(error)
+            return error_response(error, path)
 
         def serialize() -> bytes:
             return encode(self._format.whole(deltas))
@@ -174,7 +185,7 @@ class Reply(Response):
                     events += self._events(index, update)
         except TimeoutError:
             self._keep_alives += 1
-            if self._keep_alives % _KEEP_ALIVES_PER_HEARTBEAT:
+            if self._keep_alives % self._format.keep_alives_per_heartbeat:
                 return [b": keep-alive\n\n"]
             return list(self._format.heartbeat())
         self._keep_alives = 0

@@ -80,8 +80,8 @@ class Body(Schema):
     model: str | None = None
 
     def check(self, service: Service) -> None:
-        if self.model not in (None, service.model):
-            raise UnknownModelError(self.model or "", service.model)
+        if self.model not in (None, *service.model_names):
+            raise UnknownModelError(self.model or "", service.model_names)
         for name, value in (self.model_extra or {}).items():
             if name in self.unsupported and value not in self.unsupported[name]:
                 raise RequestError(f"{name} is not supported with this value. Leave it out.", name)

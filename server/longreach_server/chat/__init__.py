@@ -1,1 +1,1 @@
-"""Chats: templates, output parsers for reasoning and tool calls, and grammars for calls."""
+"""Chats, apart from any wire format: a conversation becomes a prompt, and the output becomes events."""

@@ -1,12 +1,13 @@
 """Truncating a chat to the prompt budget: its oldest turns go first, then the middles of long messages."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import cache
 from itertools import accumulate, chain, pairwise
 
 from longreach_engine import ContextOverflowError
-from longreach_server.chat.template import PLAIN, ChatTemplate, Message, Rendering
+from longreach_server.chat.conversation import Conversation, Message, count_leading_system
+from longreach_server.chat.templates.template import ChatTemplate
 from longreach_server.text.truncation import Prompt, Truncator, prompt_budget
 
 _TOKENS_PER_MESSAGE = 4  # an estimate of what a template adds, which only spaces the grid
@@ -17,9 +18,13 @@ class ChatTruncator:
     truncator: Truncator
     template: ChatTemplate
 
-    def fit(self, messages: list[Message], budget: int | None, rendering: Rendering = PLAIN) -> Prompt:
+    def fit(self, conversation: Conversation, budget: int | None, namespace: tuple[str, ...] = ()) -> Prompt:
         """Render and tokenize a chat, and truncate it if it is over the budget. None is no budget."""
-        encode = partial(self.template.encode, rendering=rendering)
+
+        def encode(messages: list[Message]) -> list[int]:
+            return self.template.encode(conversation.with_messages(messages), namespace)
+
+        messages = conversation.messages
         whole = encode(messages)
         if budget is None or len(whole) <= budget:
             return Prompt(whole)
@@ -34,15 +39,15 @@ class ChatTruncator:
             return encode(without(cut)) if cut else whole
 
         def encode_with(texts: list[str]) -> list[int]:
-            return encode([old | {"content": new} for old, new in zip(kept, texts, strict=True)])
+            return encode([replace(old, content=new) for old, new in zip(kept, texts, strict=True)])
 
         kept, tokens = without(len(groups)), encode_without(len(groups))
         if len(tokens) <= budget:
-            cuts = self._grid_cuts(messages, groups, rendering)
+            cuts = self._grid_cuts(conversation, groups, namespace)
             cut = cuts[bisect_left(cuts, True, key=lambda cut: len(encode_without(cut)) <= budget)]
             kept, tokens = without(cut), encode_without(cut)
         else:
-            texts = [message["content"] for message in kept]
+            texts = [message.content for message in kept]
             tokens = (
                 self.truncator.cut_middles(texts, encode_with, len(tokens), budget, escaped=True) or tokens
             )
@@ -50,23 +55,23 @@ class ChatTruncator:
             raise ContextOverflowError(len(whole), self.truncator.limit, "messages")
         return Prompt(tokens, len(whole) - len(tokens), len(messages) - len(kept))
 
-    def _grid_cuts(self, messages: list[Message], groups: list[list[int]], rendering: Rendering) -> list[int]:
+    def _grid_cuts(
+        self, conversation: Conversation, groups: list[list[int]], namespace: tuple[str, ...]
+    ) -> list[int]:
         """The numbers of groups that may be dropped: up to each one that straddles a grid line, or all.
 
         The lines are counted from the chat's start. So later turns and `max_tokens` move none of them, and
         the next turn is usually cut at the same place, and hits the prefix cache.
         """
         tokenizer, limit = self.truncator.tokenizer, self.truncator.limit
-        system = [message["content"] for message in messages if message["role"] == "system"]
-        never_dropped = sum(tokenizer.count([*system, *map(str, rendering.tools)], rendering.namespace))
+        messages = conversation.messages
+        # A late system message does not count here, or each new one would move the lines.
+        system = [message.content for message in messages[: count_leading_system(messages)]]
+        tools = [f"{tool.name} {tool.description} {tool.parameters}" for tool in conversation.tools]
+        never_dropped = sum(tokenizer.count(system + tools, namespace))
         grid = max(1, limit // 64, (prompt_budget(limit, None) - never_dropped) // 4)
-        texts = [
-            "".join(
-                messages[index]["content"] + str(messages[index].get("tool_calls", "")) for index in group
-            )
-            for group in groups
-        ]
-        counts = zip(tokenizer.count(texts, rendering.namespace), groups, strict=True)
+        texts = ["".join(_text_of(messages[index]) for index in group) for group in groups]
+        counts = zip(tokenizer.count(texts, namespace), groups, strict=True)
         edges = accumulate((count + _TOKENS_PER_MESSAGE * len(group) for count, group in counts), initial=0)
         cuts = {len(groups)}
         for cut, (start, end) in enumerate(pairwise(edges)):
@@ -77,12 +82,16 @@ class ChatTruncator:
         return sorted(cuts)
 
 
+def _text_of(message: Message) -> str:
+    return message.content + "".join(f"{call.name}{call.arguments}" for call in message.calls)
+
+
 def _droppable_groups(messages: list[Message]) -> list[list[int]]:
     """The indexes of the messages that may be dropped, oldest first, in groups that are dropped together.
 
     A group is an earlier turn, or an earlier tool call of the newest turn with its results.
     """
-    roles = [message["role"] for message in messages]
+    roles = [message.role for message in messages]
     last_user = max((index for index, role in enumerate(roles) if role == "user"), default=-1)
     groups: list[list[int]] = []
     for index, role in enumerate(roles):

@@ -31,16 +31,16 @@ class StopChecker:
     """Cuts a text before the first stop string to be completed, however the text is split."""
 
     def __init__(self, stops: list[str]) -> None:
-        self.stopped = False
+        self.matched: str | None = None  # the stop string that ended the text
         self._stops, self._held = stops, ""
 
     def feed(self, text: str, final: bool) -> str:
         """Return the text that can no longer be part of a stop string."""
         text = self._held + text
-        matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        matches = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
         if matches:
-            self.stopped = True
-            return text[: min(matches)[1]]
+            _, start, self.matched = min(matches)
+            return text[:start]
         partial_matches = () if final else (partial_match_start(text, stop) for stop in self._stops)
         safe = min(partial_matches, default=len(text))
         self._held = text[safe:]

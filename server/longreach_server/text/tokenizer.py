@@ -40,11 +40,11 @@ def _byte_level_alphabet() -> dict[str, int]:
 _BYTE_OF = _byte_level_alphabet()
 
 
-def _starts_of(tokens: Iterable[tokenizers.AddedToken]) -> re.Pattern[str]:
-    """A pattern for the first character of any of the tokens. It starts with literals, for speed."""
+def first_characters_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    """A pattern for the first character of any of the spellings. It starts with literals, for speed."""
     endings = defaultdict(list)
-    for token in tokens:
-        endings[re.escape(token.content[0])].append(re.escape(token.content[1:]))
+    for spelling in spellings:
+        endings[re.escape(spelling[0])].append(re.escape(spelling[1:]))
     return re.compile("|".join(f"{first}(?={'|'.join(rests)})" for first, rests in endings.items()) or "(?!)")
 
 
@@ -76,16 +76,18 @@ class Tokenizer:
             if token.normalized:
                 kept = {"lstrip": token.lstrip, "rstrip": token.rstrip, "special": token.special}
                 inner.add_tokens([tokenizers.AddedToken(token.content, normalized=False, **kept)])
-        self._splitter = f"\ufdd0{secrets.token_hex(8)}\ufdd1"
-        joiner = normalizers.Replace(self._splitter, "")
+        self.splitter = f"\ufdd0{secrets.token_hex(8)}\ufdd1"
+        joiner = normalizers.Replace(self.splitter, "")
         inner.normalizer = normalizers.Sequence([joiner, inner.normalizer]) if inner.normalizer else joiner
-        self._control_start = _starts_of(token for token in guarded if token.special)
-        self._guarded_start = _starts_of(guarded)
-        self._initials = {token.content[0] for token in guarded}
+        self.added_ids = {token.content: id_ for id_, token in added.items()}
+        self.control_spellings = [token.content for token in guarded if token.special]
+        self.markers = [token.content for token in guarded if not token.special]
+        self._control_start = first_characters_of(self.control_spellings)
+        self._guarded_start = first_characters_of(token.content for token in guarded)
 
         # Text can be tokenized in pieces that start at control tokens, except those that absorb spaces.
-        self._boundary = _starts_of(
-            token for token in guarded if token.special and not (token.lstrip or token.single_word)
+        self._boundary = first_characters_of(
+            token.content for token in guarded if token.special and not (token.lstrip or token.single_word)
         )
         self._pieces: LRUCache[bytes, array[int]] = LRUCache(
             _CACHED_TOKENS, lambda ids: len(ids) + _ENTRY_TOKENS
@@ -104,14 +106,12 @@ class Tokenizer:
     def spelling_of(self, token: int) -> str | None:
         return self._inner.id_to_token(token)
 
-    def escape(self, text: str, markers: bool) -> str:
-        """Make control tokens encode as ordinary characters; with `markers`, <think> and its like too."""
-        start = self._guarded_start if markers else self._control_start
-        return start.sub(lambda match: match[0] + self._splitter, text)
+    def escape(self, text: str) -> str:
+        """Make the control tokens in a text encode as ordinary characters."""
+        return self._control_start.sub(lambda match: match[0] + self.splitter, text)
 
-    def escape_against_edits(self, text: str) -> str:
-        """Stronger than `escape`: no deletion from the result can leave a control token or marker."""
-        return text.translate({ord(initial): initial + self._splitter for initial in self._initials})
+    def spells_added_token(self, text: str) -> bool:
+        return bool(self._guarded_start.search(text))
 
     def encode(
         self, text: str, add_special_tokens: bool = False, namespace: tuple[str, ...] = ()

@@ -42,6 +42,10 @@ SHARED = [
     {"min_tokens": 9, "max_tokens": 8},
     {"truncate_prompt_tokens": 0},
     {"cache_salt": "\ud800"},
+    {"guided_regex": "("},
+    {"guided_choice": []},
+    {"guided_regex": "a", "response_format": {"type": "json_object"}},
+    {"structured_outputs": {"grammar": "a"}},
     {"response_format": {"type": "yaml"}},
     {"response_format": {"type": "json_schema"}},
     *(
@@ -86,17 +90,11 @@ CHATS = [
     {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
     {
         "messages": [
-            {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": "{"}}]}
+            {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": 5}}]}
         ]
     },
-    {
-        "messages": [
-            {
-                "role": "assistant",
-                "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": "[" * 600 + "]" * 600}}],
-            }
-        ]
-    },
+    {"thinking_token_budget": -1},
+    {"chat_template_kwargs": {"messages": []}},
     {"top_logprobs": 2},
     {"max_completion_tokens": 0},
     {"tools": [{"type": "function"}]},

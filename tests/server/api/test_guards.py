@@ -69,6 +69,7 @@ def test_a_full_queue_gets_429_until_there_is_room(guarded):
         assert (refusal.status_code, refusal.headers["retry-after"]) == (429, "1")
         assert guarded.complete("the", n=60).status_code == 200
     eventually(lambda: guarded.complete("the", n=64).status_code == 200)
+    eventually(lambda: guarded.complete("the").status_code == 200)  # places are freed after a reply is sent
 
 
 def test_a_client_that_stops_reading_is_dropped_and_stalls_nobody(guarded, monkeypatch):

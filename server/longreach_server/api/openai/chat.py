@@ -3,12 +3,30 @@
 from fastapi import APIRouter, Response
 
 from longreach_server.api.context import Context, RequestContext
+from longreach_server.api.openai.chat_request import ChatRequest
 from longreach_server.api.openai.choices import Choices
-from longreach_server.api.openai.conversation import ChatRequest
 from longreach_server.api.schema import Json
+from longreach_server.chat.events import ArgumentsDelta, CallEnd, CallStart, Event, Reasoning, Text
 from longreach_server.generation import Delta
 
 router = APIRouter()
+
+
+def _call(start: CallStart, arguments: str) -> Json:
+    return {"id": start.id, "type": "function", "function": {"name": start.name, "arguments": arguments}}
+
+
+def _whole_calls(events: list[Event]) -> list[Json]:
+    """A call that was cut short is left out, since some clients would complete its JSON and run it."""
+    calls, arguments = [], []
+    for event in events:
+        if isinstance(event, CallStart):
+            start, arguments = event, list[str]()
+        elif isinstance(event, ArgumentsDelta):
+            arguments.append(event.text)
+        elif isinstance(event, CallEnd):
+            calls.append(_call(start, "".join(arguments)))
+    return calls
 
 
 class _Chat(Choices):
@@ -16,26 +34,20 @@ class _Chat(Choices):
 
     def __init__(self, context: RequestContext, request: ChatRequest) -> None:
         super().__init__(context, request, request.build_jobs(context))
+        self._calls_started = [0] * request.n
         if request.return_token_ids:
             self._first_chunk_fields["prompt_token_ids"] = self._jobs[0].prompt.tokens
 
     def content(self, index: int, deltas: list[Delta], first: bool) -> Json:
-        streamed, calls = self._request.stream, deltas[-1].parsed.calls if deltas else ()
-        text = "".join(delta.parsed.text for delta in deltas)
+        streamed, events = self._request.stream, [event for delta in deltas for event in delta.events]
+        text = "".join(event.text for event in events if isinstance(event, Text))
+        calls = self._call_deltas(index, events) if streamed else _whole_calls(events)
         message: Json = {"role": "assistant", "refusal": None} if first else {}
         message["content"] = None if calls and not text else text
-        if reasoning := "".join(delta.parsed.reasoning for delta in deltas):
+        if reasoning := "".join(event.text for event in events if isinstance(event, Reasoning)):
             message["reasoning_content"] = message["reasoning"] = reasoning  # clients know one or the other
         if calls:
-            message["tool_calls"] = [
-                ({"index": position} if streamed else {})
-                | {
-                    "id": call.id,
-                    "type": "function",
-                    "function": {"name": call.name, "arguments": call.arguments},
-                }
-                for position, call in enumerate(calls)
-            ]
+            message["tool_calls"] = calls
         logprobs = None
         if self._jobs[index].sampling.logprobs is not None and deltas:
             logprobs = {
@@ -43,6 +55,18 @@ class _Chat(Choices):
                 "refusal": None,
             }
         return {"delta" if streamed else "message": message, "logprobs": logprobs}
+
+    def _call_deltas(self, choice: int, events: list[Event]) -> list[Json]:
+        calls: list[Json] = []
+        for event in events:
+            if isinstance(event, CallStart):
+                calls.append({"index": self._calls_started[choice], **_call(event, "")})
+                self._calls_started[choice] += 1
+            elif isinstance(event, ArgumentsDelta):
+                if not calls:
+                    calls.append({"index": self._calls_started[choice] - 1, "function": {"arguments": ""}})
+                calls[-1]["function"]["arguments"] += event.text
+        return calls
 
     def _entries(self, delta: Delta) -> Json:
         logprobs = delta.output.logprobs
@@ -62,4 +86,4 @@ class _Chat(Choices):
 async def create_chat_completion(body: ChatRequest, context: Context) -> Response:
     body.check(context.service)
     context.admit(body.n)
-    return await context.service.run_in_thread(lambda: _Chat(context, body).reply(), context.body_size)
+    return await context.run_in_thread(lambda: _Chat(context, body).reply())

@@ -1,6 +1,5 @@
 """The wire format that completions and chat share: an envelope around a list of choices."""
 
-import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -9,31 +8,33 @@ from typing import ClassVar
 from longreach_engine import EngineError
 from longreach_server.api.context import RequestContext
 from longreach_server.api.errors import describe
-from longreach_server.api.openai.fields import GenerationRequest
-from longreach_server.api.reply import Reply, context_report, encode
+from longreach_server.api.openai.choices_request import ChoicesRequest
+from longreach_server.api.reply import Reply, context_report, encode, new_id
 from longreach_server.api.schema import Json
 from longreach_server.generation import Delta, Job
 
 
 class Choices(ABC):
+    keep_alives_per_heartbeat = 6
     id_prefix: ClassVar[str]
     objects: ClassVar[tuple[str, str]]  # the `object` field of a whole reply, and of a chunk
 
-    def __init__(self, context: RequestContext, request: GenerationRequest, jobs: list[Job]) -> None:
+    def __init__(self, context: RequestContext, request: ChoicesRequest, jobs: list[Job]) -> None:
         self._context = context
         self._request = request
         self._jobs = jobs
         self._tokenizer = context.service.tokenizer
         self._envelope = {
-            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
+            "id": new_id(f"{self.id_prefix}-"),
             "object": self.objects[request.stream],
             "created": int(time.time()),
-            "model": context.service.model,
+            "model": request.model or context.service.model,
         }
         self._first_chunk_fields: Json = {"context": context_report(context.service, jobs[:: request.n])}
         self._started: set[int] = set()
         self._prompt_tokens = sum(len(job.prompt.tokens) for job in jobs[:: request.n])
         self._cached_tokens = self._kept_tokens = self._completion_tokens = 0
+        self._reasoning_tokens = [0] * len(jobs)
 
     def reply(self) -> Reply:
         request = self._request
@@ -61,7 +62,7 @@ class Choices(ABC):
 
     def closing(self, error: EngineError | None) -> Iterator[bytes]:
         if error:
-            yield b"data: %b\n\n" % encode(describe(error)[1])
+            yield b"data: %b\n\n" % encode(describe(error).openai_body())
         elif self._request.stream_options.include_usage:
             yield self._chunk([], usage=self._usage())
         yield b"data: [DONE]\n\n"
@@ -81,6 +82,7 @@ class Choices(ABC):
         first, generated = index not in self._started, self._generated_tokens(index, deltas)
         self._started.add(index)
         self._completion_tokens += len(generated)
+        self._reasoning_tokens[index] = deltas[-1].reasoning_tokens
         if first and index % self._request.n == 0:
             self._cached_tokens += deltas[0].output.cached_tokens
             self._kept_tokens += deltas[0].output.kept_tokens
@@ -97,10 +99,8 @@ class Choices(ABC):
         return {"index": index, **self.content(index, [], first=False), "finish_reason": None}
 
     def _chunk(self, choices: list[Json], **extra: Json) -> bytes:
-        chunk, options = (
-            self._envelope | {"choices": choices} | self._first_chunk_fields,
-            self._request.stream_options,
-        )
+        chunk = self._envelope | {"choices": choices} | self._first_chunk_fields
+        options = self._request.stream_options
         self._first_chunk_fields = {}
         if options.include_usage and options.continuous_usage_stats:
             chunk["usage"] = self._usage()
@@ -113,4 +113,5 @@ class Choices(ABC):
             "completion_tokens": self._completion_tokens,
             "total_tokens": self._prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": self._cached_tokens, **kept},
+            "completion_tokens_details": {"reasoning_tokens": sum(self._reasoning_tokens)},
         }

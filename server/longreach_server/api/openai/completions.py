@@ -1,6 +1,5 @@
 """POST /v1/completions"""
 
-from functools import partial
 from typing import Annotated, Any, ClassVar
 
 from fastapi import APIRouter, Response
@@ -9,10 +8,11 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag
 from longreach_engine import Logprobs, RequestError
 from longreach_server.api.context import Context, RequestContext
 from longreach_server.api.openai.choices import Choices
-from longreach_server.api.openai.fields import GenerationRequest
+from longreach_server.api.openai.choices_request import ChoicesRequest
 from longreach_server.api.schema import Json, Text, TokenIds, list_or_scalar_tag
-from longreach_server.chat import grammar
-from longreach_server.chat.output_parser import ParserConfig
+from longreach_server.chat import events
+from longreach_server.chat.grammars.lark import build_grammar
+from longreach_server.chat.parsing.output_parser import ParserConfig
 from longreach_server.generation import Delta, Job
 from longreach_server.text.detokenizer import Detokenizer
 from longreach_server.text.truncation import Prompt
@@ -31,8 +31,8 @@ OnePrompt = Annotated[
 ]
 
 
-class CompletionRequest(GenerationRequest):
-    unsupported: ClassVar = GenerationRequest.unsupported | {"suffix": ("",)}
+class CompletionRequest(ChoicesRequest):
+    unsupported: ClassVar = ChoicesRequest.unsupported | {"suffix": ("",)}
 
     prompt: Annotated[
         list[OnePrompt],
@@ -45,14 +45,12 @@ class CompletionRequest(GenerationRequest):
     add_special_tokens: bool = True
 
     def build_jobs(self, context: RequestContext) -> list[Job]:
-        service, namespace, compiled = context.service, self.namespace(context), None
-        if (schema := self.response_format.required_schema()) is not None:
-            compiled = grammar.checked(
-                partial(grammar.for_schema, schema), "response_format", service.tokenizer, namespace
-            )
+        service, namespace, grammar = context.service, self.namespace(context), None
+        if answer := self.answer_format(self.response_format.answer_format()):
+            grammar = build_grammar(answer.grammar, answer.field, service.tokenizer, namespace)
         prompt_logprobs = self.logprobs if self.echo else None
         sampling = self.sampling(
-            service, logprobs=self.logprobs, prompt_logprobs=prompt_logprobs, grammar=compiled
+            service, logprobs=self.logprobs, prompt_logprobs=prompt_logprobs, grammar=grammar
         )
         budget, jobs = self.budget(service, sampling), []
         for given in self.prompt:
@@ -61,9 +59,7 @@ class CompletionRequest(GenerationRequest):
             else:
                 service.engine.check_tokens(given, "prompt")
                 prompt = Prompt(given)
-            jobs += self.jobs(
-                context, self.truncate_tokens(service, prompt, sampling), sampling, ParserConfig()
-            )
+            jobs += self.for_each_choice(self.job(context, prompt, sampling, ParserConfig()))
         if prompt_logprobs is not None and sum(len(job.prompt.tokens) for job in jobs) > MAX_SCORED:
             raise RequestError(f"echo would score more than the limit of {MAX_SCORED:,} tokens.", "echo")
         return jobs
@@ -78,7 +74,10 @@ class _Completion(Choices):
         self._echoes = [self._echo(job, skipped) for job in self._jobs[:: request.n] if request.echo]
 
     def content(self, index: int, deltas: list[Delta], first: bool) -> Json:
-        job, text = self._jobs[index], "".join(delta.parsed.text for delta in deltas)
+        job = self._jobs[index]
+        text = "".join(
+            event.text for delta in deltas for event in delta.events if isinstance(event, events.Text)
+        )
         echo, offsets = self._echoes[index // self._request.n] if self._echoes else ("", [])
         content: Json = {"text": echo + text if first else text, "logprobs": None}
         if job.sampling.logprobs is not None and deltas:
@@ -101,7 +100,7 @@ class _Completion(Choices):
         return content
 
     def _top(self, token: int, logprobs: Logprobs) -> dict[str, float]:
-        """Where two tokens share a label, the likelier keeps it."""
+        """Where two tokens have the same text, the likelier keeps it."""
         top: dict[str, float] = {}
         for other, logprob in (*logprobs.top, (token, logprobs.chosen)):
             top.setdefault(self._token_text(other), logprob)
@@ -120,4 +119,4 @@ class _Completion(Choices):
 async def create_completion(body: CompletionRequest, context: Context) -> Response:
     body.check(context.service)
     context.admit(len(body.prompt) * body.n)
-    return await context.service.run_in_thread(lambda: _Completion(context, body).reply(), context.body_size)
+    return await context.run_in_thread(lambda: _Completion(context, body).reply())

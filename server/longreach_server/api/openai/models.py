@@ -11,9 +11,9 @@ from longreach_server.service import Service
 router = APIRouter()
 
 
-def _card(service: Service) -> dict[str, Any]:
+def _card(service: Service, name: str) -> dict[str, Any]:
     return {
-        "id": service.model,
+        "id": name,
         "object": "model",
         "created": service.started,
         "owned_by": "longreach",
@@ -24,12 +24,12 @@ def _card(service: Service) -> dict[str, Any]:
 
 @router.get("/v1/models")
 async def list_models(context: Context) -> dict[str, Any]:
-    return {"object": "list", "data": [_card(context.service)]}
+    return {"object": "list", "data": [_card(context.service, name) for name in context.service.model_names]}
 
 
 @router.get("/v1/models/{model:path}")
 async def retrieve_model(model: str, context: Context) -> dict[str, Any]:
     service = context.service
-    if model != service.model:
-        raise UnknownModelError(model, service.model)
-    return _card(service)
+    if model not in service.model_names:
+        raise UnknownModelError(model, service.model_names)
+    return _card(service, model)

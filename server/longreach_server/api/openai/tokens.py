@@ -6,7 +6,7 @@ from fastapi import APIRouter, Response
 from pydantic import Discriminator, Tag
 
 from longreach_server.api.context import Context
-from longreach_server.api.openai.conversation import ChatRequest
+from longreach_server.api.openai.chat_request import ChatRequest
 from longreach_server.api.reply import encode
 from longreach_server.api.schema import Body, Json, Text, TokenIds
 from longreach_server.text.detokenizer import Detokenizer
@@ -42,7 +42,7 @@ async def tokenize(body: Tokenize, context: Context) -> Response:
 
     def work() -> bytes:
         if isinstance(body, TokenizeChat):
-            tokens = service.template.encode(body.for_template(), body.rendering(context))
+            tokens = body.tokenize(context)
         else:
             tokens = tokenizer.encode(body.prompt, body.add_special_tokens, (context.tenant,))
         spellings = [tokenizer.spelling_of(token) for token in tokens] if body.return_token_strs else None
@@ -55,7 +55,7 @@ async def tokenize(body: Tokenize, context: Context) -> Response:
             }
         )
 
-    return Response(await service.run_in_thread(work, context.body_size), media_type="application/json")
+    return Response(await context.run_in_thread(work), media_type="application/json")
 
 
 @router.post("/detokenize")
@@ -69,7 +69,7 @@ async def detokenize(body: Detokenize, context: Context) -> Response:
         detokenizer = Detokenizer(service.tokenizer, continues_text=False, skipped=frozenset())
         return encode({"prompt": "".join(map(detokenizer.feed, body.tokens)) + detokenizer.flush()})
 
-    return Response(await service.run_in_thread(work, context.body_size), media_type="application/json")
+    return Response(await context.run_in_thread(work), media_type="application/json")
 
 
 @router.get("/tokenizer_info")

@@ -1,4 +1,4 @@
-"""POST /v1/responses. It is stateless: a request carries its whole conversation, and runs as a chat."""
+"""POST /v1/responses. It is stateless: a request carries its whole conversation."""
 
 from fastapi import APIRouter, Response
 
@@ -13,6 +13,4 @@ router = APIRouter()
 async def create_response(body: ResponseRequest, context: Context) -> Response:
     body.check(context.service)
     context.admit(1)
-    return await context.service.run_in_thread(
-        lambda: ResponseOutput(context, body).reply(), context.body_size
-    )
+    return await context.run_in_thread(lambda: ResponseOutput(context, body).reply)

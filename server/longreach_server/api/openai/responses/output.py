@@ -1,22 +1,22 @@
 """The Responses wire format. A whole response is what its stream's events add up to."""
 
-import secrets
 import time
 from collections.abc import Iterator
 from itertools import count
 
-from longreach_engine import EngineError, RequestError
+from longreach_engine import EngineError
 from longreach_server.api.context import RequestContext
-from longreach_server.api.openai.responses.request import ResponseRequest, own_name
-from longreach_server.api.reply import Reply, context_report, encode
+from longreach_server.api.openai.responses.request import ResponseRequest
+from longreach_server.api.openai.responses.tools import CustomInput, HostedTool
+from longreach_server.api.reply import Reply, context_report, named_event, new_id
 from longreach_server.api.schema import Json
-from longreach_server.chat.tool_calls import ToolCall
+from longreach_server.chat.events import ArgumentsDelta, CallEnd, CallStart, Event, Reasoning, Text
 from longreach_server.generation import Delta
 
-Event = tuple[str, Json]
+WireEvent = tuple[str, Json]
 
-# For each kind of text: its id's prefix, its item, its part, and what its text events add.
-_KINDS: dict[str, tuple[str, Json, Json, Json]] = {
+# For each kind of text: its id's prefix, its item, what its part adds, and what its text events add.
+_TEXT_KINDS: dict[str, tuple[str, Json, Json, Json]] = {
     "reasoning_text": ("rs", {"type": "reasoning", "summary": []}, {}, {}),
     "output_text": (
         "msg",
@@ -25,50 +25,46 @@ _KINDS: dict[str, tuple[str, Json, Json, Json]] = {
         {"logprobs": []},
     ),
 }
-
-
-def _new_id(prefix: str) -> str:
-    return f"{prefix}_{secrets.token_hex(12)}"
+_ECHOED_FIELDS = {
+    "instructions",
+    "max_output_tokens",
+    "parallel_tool_calls",
+    "tool_choice",
+    "truncation",
+    "metadata",
+}
 
 
 class ResponseOutput:
+    keep_alives_per_heartbeat = 6
+
     def __init__(self, context: RequestContext, request: ResponseRequest) -> None:
-        chat = request.as_chat()
-        try:
-            jobs = chat.build_jobs(context)
-            report = context_report(context.service, jobs)
-            self._reply = Reply(context, jobs, self, request.stream, chat.return_progress)
-        except RequestError as error:
-            error.field = "input" if error.field == "prompt" else own_name(error.field or "")
-            raise
-        choice, sampling = request.tool_choice, jobs[0].sampling
-        self._job, self._items = jobs[0], list[Json]()
+        with request.naming_own_fields():
+            self._job = job = request.build_job(context)
+            self.reply = Reply(context, [job], self, request.stream, request.return_progress)
+        self._tools = {flat.tool.name: flat for flat in request.flat_tools}
+        self._items: list[Json] = []
         self._response: Json = {
-            "id": _new_id("resp"),
+            "id": new_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
-            "model": context.service.model,
+            "model": request.model or context.service.model,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
             "output": self._items,
-            **request.model_dump(
-                include={"instructions", "max_output_tokens", "tools", "parallel_tool_calls"}
-            ),
-            "tool_choice": choice if isinstance(choice, str) else {"type": "function", "name": choice.name},
+            **request.model_dump(include=_ECHOED_FIELDS),
+            "tools": [tool.model_dump() for tool in request.tools if not isinstance(tool, HostedTool)],
             "text": request.text.model_dump(by_alias=True, exclude_none=True),
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "truncation": request.truncation,
-            "metadata": request.metadata,
+            "temperature": job.sampling.temperature,
+            "top_p": job.sampling.top_p,
             "store": False,
-            "context": report,
+            "context": context_report(context.service, [job]),
         }
-        self._prompt_tokens, self._tokens, self._reasoning_tokens = len(jobs[0].prompt.tokens), 0, 0
-        self._kind, self._texts, self._numbers = "", list[str](), count()  # of the item being written
-
-    def reply(self) -> Reply:
-        return self._reply
+        self._sequence_numbers = count()
+        self._text_kind = ""  # of the open item, if that is text
+        self._parts: list[str] = []  # the open item's text or arguments
+        self._custom_input: CustomInput | None = None  # set while a custom tool's call is open
 
     def whole(self, deltas: list[list[Delta]]) -> Json:
         for delta in deltas[0]:
@@ -94,82 +90,107 @@ class ResponseOutput:
         yield self._frame(self._response["status"], {"response": self._response})
 
     def _frame(self, name: str, fields: Json) -> bytes:
-        event = {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
-        return b"event: response.%b\ndata: %b\n\n" % (name.encode(), encode(event))
+        return named_event(f"response.{name}", {"sequence_number": next(self._sequence_numbers), **fields})
 
-    def _advance(self, delta: Delta) -> Iterator[Event]:
+    def _advance(self, delta: Delta) -> Iterator[WireEvent]:
         if self._job.prefill_only:
             self._response |= {"status": "completed", "usage": self._usage(delta)}
             return
-        parts = delta.parsed
-        self._tokens += 1
-        if parts.reasoning:
-            self._reasoning_tokens = self._tokens
-            yield from self._write("reasoning_text", parts.reasoning)
-        if parts.text or (delta.finish_reason and not (self._items or parts.calls)):
-            yield from self._write("output_text", parts.text)
-        if delta.finish_reason:
-            status = "incomplete" if delta.finish_reason == "length" else "completed"
-            yield from self._close_text(status)
-            for call in parts.calls:
-                yield from self._call(call)
-            details = {"reason": "max_output_tokens"} if status == "incomplete" else None
-            self._response |= {"status": status, "incomplete_details": details, "usage": self._usage(delta)}
+        for event in delta.events:
+            yield from self._translate(event)
+        if not delta.finish_reason:
+            return
+        if not self._items:
+            yield from self._write_text("output_text", "")
+        status = "incomplete" if delta.finish_reason == "length" else "completed"
+        yield from self._close_text(status)
+        if (
+            self._items[-1]["status"] == "in_progress"
+        ):  # a cut call gets no `done` event, on which agents run it
+            self._items[-1].update(self._call_payload(), status="incomplete")
+        details = {"reason": "max_output_tokens"} if status == "incomplete" else None
+        self._response |= {"status": status, "incomplete_details": details, "usage": self._usage(delta)}
 
-    def _write(self, kind: str, text: str) -> Iterator[Event]:
-        prefix, item, part, extra = _KINDS[kind]
-        if kind != self._kind:
+    def _translate(self, event: Event) -> Iterator[WireEvent]:
+        match event:
+            case Text(text):
+                yield from self._write_text("output_text", text)
+            case Reasoning(text):
+                yield from self._write_text("reasoning_text", text)
+            case CallStart():
+                yield from self._close_text("completed")
+                yield self._open_call(event)
+            case ArgumentsDelta(text):
+                self._parts.append(text)
+                if text := self._custom_input.feed(text) if self._custom_input else text:
+                    yield f"{self._call_event}.delta", self._position() | {"delta": text}
+            case CallEnd():
+                payload, name = self._call_payload(), self._items[-1]["name"]
+                yield f"{self._call_event}.done", self._position() | {"name": name, **payload}
+                yield self._close_item(status="completed", **payload)
+
+    def _write_text(self, kind: str, text: str) -> Iterator[WireEvent]:
+        prefix, item, part, extra = _TEXT_KINDS[kind]
+        if kind != self._text_kind:
             yield from self._close_text("completed")
-            self._kind = kind
-            yield self._open({"id": _new_id(prefix), **item, "content": []})
-            yield "content_part.added", self._place() | {"part": {"type": kind, "text": "", **part}}
-        self._texts.append(text)
-        yield f"{kind}.delta", self._place() | {"delta": text, **extra}
+            self._text_kind = kind
+            yield self._open_item({"id": new_id(f"{prefix}_"), **item, "content": []})
+            yield "content_part.added", self._text_position() | {"part": {"type": kind, "text": "", **part}}
+        self._parts.append(text)
+        yield f"{kind}.delta", self._text_position() | {"delta": text, **extra}
 
-    def _close_text(self, status: str) -> Iterator[Event]:
-        if kind := self._kind:
-            *_, own, extra = _KINDS[kind]
-            part = {"type": kind, "text": "".join(self._texts), **own}
-            self._kind, self._texts = "", []
-            yield f"{kind}.done", self._place() | {"text": part["text"], **extra}
-            yield "content_part.done", self._place() | {"part": part}
-            yield self._close(status=status, content=[part])
+    def _close_text(self, status: str) -> Iterator[WireEvent]:
+        if kind := self._text_kind:
+            *_, part_fields, extra = _TEXT_KINDS[kind]
+            part = {"type": kind, "text": "".join(self._parts), **part_fields}
+            self._text_kind = ""
+            yield f"{kind}.done", self._text_position() | {"text": part["text"], **extra}
+            yield "content_part.done", self._text_position() | {"part": part}
+            yield self._close_item(status=status, content=[part])
 
-    def _call(self, call: ToolCall) -> Iterator[Event]:
-        item = {
-            "id": _new_id("fc"),
-            "type": "function_call",
-            "call_id": call.id,
-            "name": call.name,
-            "arguments": "",
-        }
-        yield self._open(item)
-        place = {"item_id": item["id"], "output_index": len(self._items) - 1}
-        yield "function_call_arguments.delta", place | {"delta": call.arguments}
-        yield "function_call_arguments.done", place | {"name": call.name, "arguments": call.arguments}
-        yield self._close(status="completed", arguments=call.arguments)
+    def _open_call(self, call: CallStart) -> WireEvent:
+        tool = self._tools[call.name]
+        self._custom_input = CustomInput() if tool.is_custom else None
+        if tool.is_custom:
+            item = {"id": new_id("ctc_"), "type": "custom_tool_call", "input": ""}
+        else:
+            item = {"id": new_id("fc_"), "type": "function_call", "arguments": ""}
+        namespace = {"namespace": tool.namespace} if tool.namespace else {}
+        return self._open_item(item | {"call_id": call.id, "name": tool.name} | namespace)
 
-    def _open(self, item: Json) -> Event:
+    @property
+    def _call_event(self) -> str:
+        return "custom_tool_call_input" if self._custom_input else "function_call_arguments"
+
+    def _call_payload(self) -> Json:
+        arguments = "".join(self._parts)
+        return {"input": CustomInput.whole(arguments)} if self._custom_input else {"arguments": arguments}
+
+    def _open_item(self, item: Json) -> WireEvent:
         self._items.append(item | {"status": "in_progress"})
+        self._parts = []
         return "output_item.added", {"output_index": len(self._items) - 1, "item": self._items[-1]}
 
-    def _close(self, **fields: object) -> Event:
+    def _close_item(self, **fields: object) -> WireEvent:
         self._items[-1].update(fields)
         return "output_item.done", {"output_index": len(self._items) - 1, "item": self._items[-1]}
 
-    def _place(self) -> Json:
-        return {"item_id": self._items[-1]["id"], "output_index": len(self._items) - 1, "content_index": 0}
+    def _position(self) -> Json:
+        return {"item_id": self._items[-1]["id"], "output_index": len(self._items) - 1}
+
+    def _text_position(self) -> Json:
+        return self._position() | {"content_index": 0}
 
     def _usage(self, last: Delta) -> Json:
-        cached = last.output.cached_tokens
+        prompt_tokens, cached = len(self._job.prompt.tokens), last.output.cached_tokens
         return {
-            "input_tokens": self._prompt_tokens,
+            "input_tokens": prompt_tokens,
             "input_tokens_details": {
                 "cached_tokens": cached,
-                "cache_write_tokens": self._prompt_tokens - cached,
+                "cache_write_tokens": prompt_tokens - cached,
                 **({"kept_tokens": last.output.kept_tokens} if self._job.sampling.keep_seconds else {}),
             },
-            "output_tokens": self._tokens,
-            "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
-            "total_tokens": self._prompt_tokens + self._tokens,
+            "output_tokens": last.generated,
+            "output_tokens_details": {"reasoning_tokens": last.reasoning_tokens},
+            "total_tokens": prompt_tokens + last.generated,
         }
