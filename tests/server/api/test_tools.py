@@ -168,3 +168,17 @@ def test_a_past_refusal_is_shown_and_the_older_form_of_a_call_is_refused(server)
     assert "NEVER" in server.prompt(messages=[*HELLO, {"role": "assistant", "refusal": "NEVER"}])
     older = {"role": "assistant", "function_call": {"name": "time", "arguments": "{}"}}
     assert "function_call" in ask(server, [*HELLO, older])["error"]["message"]
+
+
+@pytest.mark.parametrize("template", ["lists_tools", "hermes", "tags", "named"])
+def test_a_forced_call_after_reasoning_is_found_in_the_cache(scripted, template):
+    chat = Chat(scripted("", template).service.engine.info.folder)
+    call = ToolCall("call00001", "weather", json.loads(CALLS[0][1]))
+    server = scripted(chat.reply(Message("assistant", "", "Hm.", (call,))), template)
+    first = ask(server, tool_choice="required", cache_salt="reasoned")
+    message = first["choices"][0]["message"]
+    assert (message["reasoning"], calls_of(message)) == ("Hm.", CALLS[:1])
+    message["tool_calls"][0]["id"] = call.id
+    result = {"role": "tool", "tool_call_id": call.id, "content": "rain"}
+    second = ask(server, [*HELLO, message, result], max_tokens=1, cache_salt="reasoned")
+    assert second["usage"]["prompt_tokens_details"]["cached_tokens"] >= first["usage"]["total_tokens"] - 1

@@ -94,7 +94,7 @@ def _rewrite_each(messages: list[Message], needs: Adaptations, call_format: Call
         elif message.role == "system" and needs.late_system_as_user:
             yield replace(message, role="user")
         elif message.calls and needs.spell_calls:
-            text = message.content + "\n" if message.content else ""
+            text = message.content.removesuffix("\n") + "\n" if message.content else ""
             yield replace(message, content=text + call_format.write(message.calls), calls=())
         else:
             yield message
