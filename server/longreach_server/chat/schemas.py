@@ -4,7 +4,7 @@ from typing import Any
 
 Schema = dict[str, Any]
 
-_MAX_BRANCHES = 256
+_MAX_BRANCHES, _MAX_KEYWORDS = 256, 64  # parsers call `branches` on the event loop
 _ANNOTATIONS = {"title", "description", "default", "examples", "$defs"}
 _TYPE_NAMES = {
     str: "string",
@@ -45,6 +45,8 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
         else:
             found.append(schema)
             continue
+        if len(options) > _MAX_BRANCHES or len(schema) > _MAX_KEYWORDS:
+            break
         pending += [_both(schema, option) for option in options if isinstance(option, dict)]
     return [{"$ref": "#"}]  # a cycle, or too many to tell apart
 

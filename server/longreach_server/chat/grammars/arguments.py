@@ -13,19 +13,9 @@ from longreach_server.chat.grammars.lark import Lark, check_schema
 from longreach_server.chat.schemas import Schema, branches, literals, schema_types
 
 _KEY = r"/[a-zA-Z_][a-zA-Z0-9_.-]*/"
-_UNSUPPORTED = frozenset(
-    {
-        "$ref",
-        "allOf",
-        "not",
-        "if",
-        "dependentRequired",
-        "dependentSchemas",
-        "patternProperties",
-        "propertyNames",
-    }
-    | {"minProperties", "maxProperties", "prefixItems", "contains", "uniqueItems"}
-)
+_UNSUPPORTED = {"$ref", "allOf", "not", "if", "prefixItems", "contains", "uniqueItems", "propertyNames"}
+_UNSUPPORTED |= {"dependentRequired", "dependentSchemas", "patternProperties"}
+_UNSUPPORTED |= {"minProperties", "maxProperties"}
 _LOOKS_LIKE_JSON = r"/\s*([\[{](?s:.*)|[-+0-9.eE]+|[tT]rue|[fF]alse)\s*/"  # a parser may take it for that
 _TYPES = ("string", "number", "boolean", "null", "array", "object")
 
@@ -65,14 +55,12 @@ class _ArgumentsGrammar:
     def _members(self, schema: Schema) -> str:
         """An object's members: those that the schema lists, in order, or else any."""
         lark, notation = self._lark, self._notation
-        separator = lark.format_text(
-            notation.separator if isinstance(notation, TagArguments) else notation.comma
-        )
-        properties, required = schema.get("properties", {}), schema.get("required", [])
-        if not (isinstance(properties, dict) and isinstance(required, list)) or not all(
-            map(_is_text, required)
-        ):
+        between = notation.separator if isinstance(notation, TagArguments) else notation.comma
+        separator, properties = lark.format_text(between), schema.get("properties", {})
+        names = schema.get("required", [])
+        if not (isinstance(properties, dict) and isinstance(names, list) and all(map(_is_text, names))):
             raise ValueError("properties must be an object, and required a list of names")
+        required = dict.fromkeys(names)
         others = schema.get("additionalProperties", {})
         properties = properties | {key: others for key in required if key not in properties}
         if not properties and others is not False:

@@ -31,11 +31,10 @@ class CallParser:
 
     def parse(self) -> Parser[str]:
         """Parse the calls that start here. Returns any text that was taken and is not part of a call."""
+        envelope = self._format.envelope
         self._stream.start_recording()
         try:
-            yield from (
-                self._json_calls(self._format.envelope) if self._format.envelope else self._named_calls()
-            )
+            yield from self._json_calls(envelope) if envelope else self._named_calls()
         except MalformedError:
             return self._stream.stop_recording()
         except _CutError:
@@ -108,9 +107,8 @@ class CallParser:
                 return
             if not (is_arguments or envelope.open_marker or key in (envelope.name_key, "type", "id")):
                 raise MalformedError  # an answer in JSON
-            members[_ARGUMENTS_KEYS[0] if is_arguments else key] = yield from self._read_whole(
-                ObjectReader.value
-            )
+            value = yield from self._read_whole(ObjectReader.value)
+            members[_ARGUMENTS_KEYS[0] if is_arguments else key] = value
             if not (yield from stream.accept(",")):
                 break
         name = members.pop(envelope.name_key, None)
