@@ -74,11 +74,8 @@ class Metrics:
             self._queue_time.observe(admission.queue_seconds)
 
     def _define_cache(self) -> None:
-        info, counter, counters = (
-            self._info,
-            partial(self._metric, Counter),
-            partial(self._metric_by_label, Counter),
-        )
+        info, counter = self._info, partial(self._metric, Counter)
+        counters = partial(self._metric_by_label, Counter)
         self._queries = counter("vllm:prefix_cache_queries", "Prompt tokens looked up in the cache.")
         self._hits = counter("vllm:prefix_cache_hits", "Prompt tokens found in the cache.")
         self._results = counters(
@@ -114,11 +111,8 @@ class Metrics:
         described.labels(**setup).set(1)
 
     def _define_requests(self) -> None:
-        info, counter, counters = (
-            self._info,
-            partial(self._metric, Counter),
-            partial(self._metric_by_label, Counter),
-        )
+        info, counter = self._info, partial(self._metric, Counter)
+        counters = partial(self._metric_by_label, Counter)
         tiers = info.tiers.up_to(info.limit)
         finish_reasons = "stop", "length", "abort", "error"
         self._running = self._metric(Gauge, "vllm:num_requests_running", "Requests that hold KV pages.")

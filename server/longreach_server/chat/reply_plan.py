@@ -89,11 +89,8 @@ class ReplyPlanner:
         final = conversation.messages[-1]
         if conversation.continue_final_message and final.content:
             return "open" if final.content.rfind(opener) > final.content.rfind(closer) else "closed"
-        tail = (
-            b"".join(map(self.tokenizer.token_bytes, prompt[-_PROMPT_TAIL:]))
-            .decode(errors="replace")
-            .rstrip()
-        )
+        tail_bytes = b"".join(map(self.tokenizer.token_bytes, prompt[-_PROMPT_TAIL:]))
+        tail = tail_bytes.decode(errors="replace").rstrip()
         if tail.endswith(opener):
             return "open"
         is_empty = tail.removesuffix(closer).rstrip().endswith(opener)

@@ -77,7 +77,7 @@ def test_a_call_in_the_models_own_form_is_returned_and_then_found_in_the_cache(s
     assert (calls_of(message), message["content"]) == (CALLS[:1], None)
 
     result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": "rain"}
-    if template in ("named", "listed"):  # these show the id, so it must be the one that the model wrote
+    if template == "listed":  # the model writes its id after the arguments, when the call has one already
         message["tool_calls"][0]["id"] = result["tool_call_id"] = call.id
     second = ask(server, [*HELLO, message, result], max_tokens=1, cache_salt=choice)
     expected = first["usage"]["total_tokens"] - 1
@@ -178,7 +178,6 @@ def test_a_forced_call_after_reasoning_is_found_in_the_cache(scripted, template)
     first = ask(server, tool_choice="required", cache_salt="reasoned")
     message = first["choices"][0]["message"]
     assert (message["reasoning"], calls_of(message)) == ("Hm.", CALLS[:1])
-    message["tool_calls"][0]["id"] = call.id
-    result = {"role": "tool", "tool_call_id": call.id, "content": "rain"}
+    result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": "rain"}
     second = ask(server, [*HELLO, message, result], max_tokens=1, cache_salt="reasoned")
     assert second["usage"]["prompt_tokens_details"]["cached_tokens"] >= first["usage"]["total_tokens"] - 1

@@ -5,6 +5,7 @@ then on the call streams, and cannot be taken back.
 """
 
 import json
+import re
 import secrets
 from collections.abc import Callable, Mapping
 
@@ -184,9 +185,12 @@ class CallParser:
             self._emit(ArgumentsDelta(text))
 
     def _start_call(self, name: str) -> None:
-        self._stream.stop_recording()
+        after_name = self._stream.stop_recording().partition(name)[2]
+        call_id = secrets.token_hex(5)[:9]  # Mistral's templates take nine characters
+        if CALL_ID in self._format.middle and (written := re.search(r"\b[a-zA-Z0-9]{9}\b", after_name)):
+            call_id += f"-{written[0]}"  # the next prompt shows the model's own id, so that it hits the cache
         self.in_call, self._closing_brace = True, ""
-        self._emit(CallStart(secrets.token_hex(5)[:9], name))  # Mistral's templates take nine characters
+        self._emit(CallStart(call_id, name))
 
     def _end_call(self, closed: bool) -> None:
         """`closed` says whether the format's closing text was there. A model may end its turn without it."""

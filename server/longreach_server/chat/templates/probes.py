@@ -27,23 +27,11 @@ _MESSAGES = {  # a probe is a string of these
     "2": Message("tool", "text", call_id=_CALLS[1].id),
 }
 _PLAIN_CHATS = ("SU", "SSU", "UU", "AU", "UAAU", "U_U", "USU", "UAS", "SUASU")
-_TOOL_CHATS = (
-    "SU",
-    "SSUU",
-    "SUc1",
-    "c1",
-    "Uc2",
-    "Uc1c1AU",
-    "Uc1U",
-    "UcU",
-    "Uc1S",
-    "UC12",
-    "UC12C12AU",
-    "SSUUC12SU",
-)
+_TOOL_CHATS = ("SU", "SSUU", "SUc1", "c1", "Uc2", "Uc1c1AU", "Uc1U", "UcU", "Uc1S")
+_PARALLEL_CHATS = ("UC12", "UC12C12AU", "SSUUC12SU")
 _PROBES = [
     Conversation([_MESSAGES[letter] for letter in chat], tools)
-    for chats, tools in ((_PLAIN_CHATS, []), (_TOOL_CHATS, _TOOLS))
+    for chats, tools in ((_PLAIN_CHATS, []), (_TOOL_CHATS + _PARALLEL_CHATS, _TOOLS))
     for chat in chats
 ]
 _ALL_ADAPTATIONS = Adaptations(
@@ -109,13 +97,9 @@ class Profile:
 
     def _with_hidden_parameters_described(self, tool: Tool) -> Tool:
         properties = (tool.parameters or {}).get("properties")
-        hidden = (
-            {key: properties[key] for key in self.hidden_parameters if key in properties}
-            if isinstance(properties, dict)
-            else {}
-        )
-        if not hidden:
+        if not isinstance(properties, dict) or properties.keys().isdisjoint(self.hidden_parameters):
             return tool
+        hidden = {key: properties[key] for key in self.hidden_parameters if key in properties}
         note = f"It also takes these parameters: {json.dumps(hidden, ensure_ascii=False)}"
         return replace(tool, description=join_texts(tool.description or "", note))
 
@@ -189,9 +173,8 @@ def _learn_calls_dialect(renderer: Renderer) -> tuple[Renderer, CallFormat | Non
         candidate = renderer.with_dialect(arguments_as_text=as_text, null_content=null_content)
         if call_format := format_probes.learn_call_format(candidate):
             long_id = Message("assistant", calls=(replace(_CALLS[0], id="call_0123456789abcdef"),))
-            return candidate.with_dialect(
-                short_ids=not format_probes.assistant_turn(candidate, long_id)
-            ), call_format
+            refuses_long_ids = not format_probes.assistant_turn(candidate, long_id)
+            return candidate.with_dialect(short_ids=refuses_long_ids), call_format
     return renderer, None
 
 
@@ -201,9 +184,8 @@ def _hinted_call_format(renderer: Renderer, own_text: str, added_tokens: Contain
     lists_calls = marker in own_text or marker in added_tokens or renderer.dialect.tools == "field"
     if not lists_calls or HERMES.triggers[0] in own_text:
         return HERMES
-    return json_calls(
-        marker, close if close in added_tokens or renderer.dialect.tools == "field" else "", True
-    )
+    has_close = close in added_tokens or renderer.dialect.tools == "field"
+    return json_calls(marker, close if has_close else "", listed=True)
 
 
 def _hidden_parameters(renderer: Renderer) -> tuple[str, ...]:

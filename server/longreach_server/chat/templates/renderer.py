@@ -16,6 +16,7 @@ from longreach_server.chat.formats import HERMES, CallFormat
 
 MAX_RENDER_SECONDS = 20
 _CONTINUE_HERE = "continueFinalMessageHere "
+_WRITTEN_BY_MODEL = re.compile("[0-9a-f]{9}-([a-zA-Z0-9]{9})")  # a call's id: ours, and then the model's
 _EXAMPLE_CALL = ToolCall("example01", "tool_name", {"parameter_name": "value"})
 
 
@@ -112,6 +113,8 @@ class Renderer:
         }
 
     def _id(self, call_id: str) -> str:
+        if written := _WRITTEN_BY_MODEL.fullmatch(call_id):
+            return written[1]
         if self.dialect.short_ids and not re.fullmatch("[a-zA-Z0-9]{9}", call_id):
             return hashlib.sha256(call_id.encode()).hexdigest()[:9]
         return call_id
