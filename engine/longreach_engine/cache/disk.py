@@ -8,7 +8,6 @@ import contextlib
 import errno
 import fcntl
 import logging
-import math
 import os
 import re
 import threading
@@ -23,6 +22,7 @@ VERSION = 1
 _MAGIC = b"longreach-kv".ljust(28, b"\0") + VERSION.to_bytes(4, "little")
 _NAME_BYTES, _CHECKSUM_BYTES = 32, 16
 _RETRY_SECONDS = 5  # after a write has failed
+_MTIME_RESOLUTION_SECONDS = 2  # on the coarsest file systems
 _ENTRY_NAME = re.compile(r"[0-9a-f]{64}")
 
 _log = logging.getLogger(__name__)
@@ -57,14 +57,12 @@ class DiskLevel:
         self._entries: OrderedDict[str, int] = OrderedDict()  # their sizes, least recently used first
         self._entries_lock = threading.Lock()
         self._folder_fd = -1  # until the folder is open
+        self._folder_stat: os.stat_result | None = None  # of the open folder
+        self._listed_mtime = 0.0  # the folder's, when `refresh` last listed it
         self._is_writer = False
         self._warned: set[str] = set()  # each cause is logged once
         try:
-            self._folder.mkdir(0o700, parents=True, exist_ok=True)
-            if self._folder.stat().st_uid != os.geteuid():  # that user could plant false entries
-                raise PermissionError(errno.EPERM, "it belongs to another user")
-            self._folder_fd = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
-            self._scan()
+            self._open_folder()
             self._take_writer_lock()
         except OSError as error:
             self._back_off(error)
@@ -81,6 +79,8 @@ class DiskLevel:
         return name in self._entries
 
     def get(self, name: str, tokens: bytes) -> memoryview | None:
+        if not self._folder_is_in_place():
+            return None
         header, path = _header(name, tokens), self._folder / name
         buffer = memoryview(bytearray(self._entry_size + 1))  # the extra byte reveals a file that is too long
         try:
@@ -102,6 +102,7 @@ class DiskLevel:
     def put(self, name: str, tokens: bytes, data: memoryview) -> None:
         header, temporary = _header(name, tokens), self._folder / "draft"
         try:
+            self._open_folder()
             self._take_writer_lock()
             if (limit := self._current_limit) < self._entry_size:
                 return
@@ -125,8 +126,52 @@ class DiskLevel:
                 self._entries.move_to_end(name)
         # The files' modification times carry the LRU order across restarts.
         for timestamp, name in enumerate(present, time.time_ns()):
-            with contextlib.suppress(OSError):
+            try:
                 os.utime(self._folder / name, ns=(timestamp, timestamp))
+            except FileNotFoundError:
+                self._forget(name)
+            except OSError:  # a read-only folder is still read
+                pass
+
+    def refresh(self) -> None:
+        try:
+            self._open_folder()
+            if (mtime := self._folder.stat().st_mtime) != self._listed_mtime:
+                # Until the timestamp has moved on, a further change would leave it the same.
+                if time.time() - mtime > _MTIME_RESOLUTION_SECONDS:
+                    self._listed_mtime = mtime
+                with self._entries_lock:
+                    known = set(self._entries)
+                for name in known.difference(entry.name for entry in os.scandir(self._folder)):
+                    self._forget(name)
+        except OSError as error:
+            self._back_off(error)
+
+    def _folder_is_in_place(self) -> bool:
+        """Whether the path still leads to the folder that was opened, and whose owner was checked."""
+        opened = self._folder_stat
+        try:
+            return opened is not None and os.path.samestat(opened, self._folder.stat())
+        except OSError:
+            return False
+
+    def _open_folder(self) -> None:
+        """Make and open the folder, or raise. It is done again if the folder is deleted or replaced."""
+        if self._folder_is_in_place():
+            return
+        if self._folder_stat:
+            _log.warning("The cache's folder %s was deleted or replaced, so it starts anew.", self._folder)
+            self._folder_stat, self._is_writer = None, False
+            os.close(self._folder_fd)
+            with self._entries_lock:
+                self._entries, self.size = OrderedDict(), 0
+        self._folder.mkdir(0o700, parents=True, exist_ok=True)
+        descriptor = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
+        if (opened := os.fstat(descriptor)).st_uid != os.geteuid():  # that user could plant false entries
+            os.close(descriptor)
+            raise PermissionError(errno.EPERM, "it belongs to another user")
+        self._folder_fd, self._folder_stat = descriptor, opened
+        self._scan()
 
     def _take_writer_lock(self) -> None:
         """Become the folder's writer, or raise."""
@@ -146,7 +191,7 @@ class DiskLevel:
         """Stop writing for a while. If the disk is full, go on writing in place of older entries."""
         self._warn(error)
         self._back_off_limit = self.size if error.errno in (errno.ENOSPC, errno.EDQUOT) else 0
-        self._retry_at = math.inf if self._folder_fd < 0 else time.monotonic() + _RETRY_SECONDS
+        self._retry_at = time.monotonic() + _RETRY_SECONDS
 
     def _scan(self) -> None:
         found = []
@@ -164,11 +209,15 @@ class DiskLevel:
                 oldest = next(iter(self._entries), "")
             self._drop(oldest)
 
-    def _drop(self, name: str) -> None:
+    def _forget(self, name: str) -> bool:
+        """Take an entry out of the index, and return whether it was there."""
         with self._entries_lock:
             size = self._entries.pop(name, None)
             self.size -= size or 0
-        if size is not None and self._is_writer:
+        return size is not None
+
+    def _drop(self, name: str) -> None:
+        if self._forget(name) and self._is_writer:
             (self._folder / name).unlink(missing_ok=True)
 
     def _warn(self, error: OSError) -> None:

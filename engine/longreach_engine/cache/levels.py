@@ -48,6 +48,9 @@ class Level(Protocol):
     def touch(self, names: Sequence[str]) -> None:
         """Mark those that are here as just used, the last as the most recent."""
 
+    def refresh(self) -> None:
+        """Catch up with what other programs have deleted."""
+
 
 class HostLevel:
     """An LRU of pages in host memory, beneath a GPU."""
@@ -77,6 +80,9 @@ class HostLevel:
     def touch(self, names: Sequence[str]) -> None:
         for name in filter(self._entries.__contains__, names):
             self._entries.move_to_end(name)
+
+    def refresh(self) -> None:
+        """No other program can change host memory."""
 
 
 class _Entry(NamedTuple):
@@ -180,6 +186,16 @@ class LowerLevels:
         for level in self.levels:
             self._submit(level.touch, names[::-1])  # so that a prefix's tail is evicted before its head
         return [index for index, name in enumerate(names) if self._levels_missing(name, index)]
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """Bytes in use, by level."""
+        return {level.name: level.size for level in self.levels}
+
+    def refresh(self) -> None:
+        """Have the levels catch up with what other programs have deleted, in the background."""
+        for level in self.levels:
+            self._submit(level.refresh)
 
     def flush(self, seconds: float) -> None:
         """Wait up to that long for the queued saves."""

@@ -13,6 +13,7 @@ from longreach_engine.sampling.grammars import GrammarCompiler
 from longreach_engine.sampling.processors import GrammarMatcher
 
 _IDLE_AFTER_SECONDS = 0.05  # another request often follows a reply at once, so idle work waits this long
+_REFRESH_SECONDS = 1  # how often an idle engine looks for changes in the cache's lower levels
 
 _log = logging.getLogger(__name__)
 
@@ -35,18 +36,24 @@ class EngineLoop:
     def run(self) -> None:
         """Loop for ever. The first step is empty, and only reports what the cache starts with."""
         while True:
-            self._send(self._core.step())
+            self._send(report := self._core.step())
             if self._core.scheduler.idle:
-                self._handle(self._wait_for_message())
+                self._handle(self._wait_for_message(report.stats.level_bytes))
             while not self._inbox.empty():
                 self._handle(self._inbox.get())
 
-    def _wait_for_message(self) -> object:
+    def _wait_for_message(self, reported_sizes: dict[str, int]) -> object:
+        """The next message, or None once a lower level's size has changed and a step should report it."""
         with contextlib.suppress(Empty):
             return self._inbox.get(timeout=_IDLE_AFTER_SECONDS)
         while self._inbox.empty() and self._core.runner.kv_cache.prefault():
             pass
-        return self._inbox.get()
+        lower = self._core.cache.lower
+        while lower.sizes == reported_sizes:
+            with contextlib.suppress(Empty):
+                return self._inbox.get(timeout=_REFRESH_SECONDS if lower.levels else None)
+            lower.refresh()
+        return None
 
     def _handle(self, message: object) -> None:
         scheduler = self._core.scheduler
