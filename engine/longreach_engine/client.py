@@ -52,7 +52,8 @@ class Engine:
         self._shutdown_seconds = FLUSH_SECONDS if config.cache_dir else 0
         if config.ranks > 1:
             self._shutdown_seconds += _RANK_SHUTDOWN_SECONDS
-        self._queues: dict[int, asyncio.Queue[_Update | None]] = {}  # by request id; None ends a stream
+        self._queues: dict[int, asyncio.Queue[_Update | None]] = {}  # by request id; None fails a stream
+        self._failure: str | None = None  # once set, why every request fails
         self._socket, worker_socket = socket.socketpair()
         with worker_socket:
             self._process = self._start_worker(worker_socket)
@@ -117,6 +118,12 @@ class Engine:
         request = Request(next(self._ids), array("i", list(prompt)), sampling, tuple(namespace))
         return self._stream(request, {Progress: on_progress, Admission: on_admission})
 
+    def fail_requests(self, message: str) -> None:
+        """Make every open request, and every later one, raise `EngineError`. The first message stands."""
+        self._failure = self._failure or message
+        for queue in self._queues.values():
+            queue.put_nowait(None)
+
     def check_tokens(self, tokens: Collection[int], field: str) -> None:
         for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < self.info.vocabulary:
@@ -126,15 +133,15 @@ class Engine:
     async def _stream(
         self, request: Request, callbacks: dict[type, Callable[[Any], None] | None]
     ) -> AsyncGenerator[Output, None]:
-        if self.stopped.is_set():
-            raise EngineError("The engine has stopped.")
+        if self._failure:
+            raise EngineError(self._failure)
         queue = self._queues[request.id] = asyncio.Queue()
         try:
             self._writer.write(ipc.encode(request))
             while True:
                 output = await queue.get()
                 if output is None:
-                    raise EngineError("The engine stopped before the reply ended.")
+                    raise EngineError(self._failure)
                 if not isinstance(output, Output):
                     if callback := callbacks[type(output)]:
                         callback(output)
@@ -169,8 +176,7 @@ class Engine:
         finally:
             self.stopped.set()
             self._writer.close()
-            for queue in self._queues.values():
-                queue.put_nowait(None)
+            self.fail_requests("The engine stopped before the reply ended.")
             if not ready.done():
                 ready.set_exception(StartupError("The engine's process died while loading. Is memory short?"))
 

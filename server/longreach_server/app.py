@@ -2,8 +2,11 @@
 
 import asyncio
 import gc
+import signal
 import socket
 import sys
+import time
+from types import FrameType
 
 import uvicorn
 from fastapi import FastAPI
@@ -17,6 +20,8 @@ from longreach_server.service import Service
 from longreach_server.settings import ServerSettings
 
 _DRAIN_SECONDS = 30
+_LAST_WRITE_SECONDS = 2  # after the drain, for clients to take their errors
+_POLL_SECONDS = 0.1
 _IDLE_SECONDS = 75  # longer than clients keep an idle connection, so that they close it first
 
 
@@ -39,6 +44,32 @@ def create_app(service: Service) -> FastAPI:
     return app
 
 
+class _Server(uvicorn.Server):
+    """Uvicorn's server, changed so that a stop reaches the open requests and then the engine."""
+
+    def __init__(self, config: uvicorn.Config, engine: Engine) -> None:
+        super().__init__(config)
+        self._engine, self._skip_drain = engine, False
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Uvicorn's own raises the signal again after serving, which would skip the engine's shutdown."""
+        if self.should_exit and sig == signal.SIGINT:
+            self._skip_drain = True
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        closing = asyncio.create_task(super().shutdown(sockets))
+        while not (closing.done() or self._skip_drain) and time.monotonic() < deadline:
+            await asyncio.wait([closing], timeout=_POLL_SECONDS)
+        self._engine.fail_requests("The server is shutting down, so the reply is cut short. Try again.")
+        await asyncio.wait([closing], timeout=_LAST_WRITE_SECONDS)
+        for connection in list(self.server_state.connections):  # its client is stalled
+            connection.transport.abort()
+        self.force_exit = True  # wait for no request that is still being tokenized
+        await closing
+
+
 def create_server(service: Service) -> uvicorn.Server:
     config = uvicorn.Config(
         create_app(service),
@@ -47,9 +78,8 @@ def create_server(service: Service) -> uvicorn.Server:
         lifespan="off",
         ws="none",
         timeout_keep_alive=_IDLE_SECONDS,
-        timeout_graceful_shutdown=_DRAIN_SECONDS,
     )
-    return uvicorn.Server(config)
+    return _Server(config, service.engine)
 
 
 async def run(settings: ServerSettings, engine: Engine, listener: socket.socket) -> None:
@@ -59,6 +89,9 @@ async def run(settings: ServerSettings, engine: Engine, listener: socket.socket)
         server = create_server(service)
         engine_stopped = asyncio.create_task(engine.stopped.wait())
         engine_stopped.add_done_callback(lambda _: setattr(server, "should_exit", True))
+        # Uvicorn restores these when it ends, so a further signal cannot interrupt the engine's shutdown.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, server.handle_exit)
         _tune_interpreter()
         print(_ready_line(service, listener), file=sys.stderr)
         await server.serve([listener])

@@ -5,6 +5,7 @@ import os
 import socket
 import sys
 import threading
+import traceback
 from contextlib import ExitStack, suppress
 from queue import SimpleQueue
 
@@ -22,8 +23,12 @@ def _receive_messages(client: socket.socket, inbox: "SimpleQueue[object]", clean
             for message in decoder.feed(data):
                 inbox.put(message)
     finally:
-        cleanup.close()
-        os._exit(0)
+        try:
+            cleanup.close()
+        except Exception:
+            traceback.print_exc()
+        finally:
+            os._exit(0)
 
 
 def serve(client: socket.socket) -> None:
