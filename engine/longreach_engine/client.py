@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import signal
 import socket
 import subprocess
 from array import array
@@ -31,6 +32,7 @@ from longreach_engine.messages import (
 from longreach_engine.system import ipc, processes
 
 _RANK_SHUTDOWN_SECONDS = 2  # for a stopping engine to tell its other ranks
+_EXIT_SECONDS = 10  # for a process that has closed its socket to give its exit status
 
 _Update = Output | Progress | Admission
 
@@ -178,7 +180,21 @@ class Engine:
             self._writer.close()
             self.fail_requests("The engine stopped before the reply ended.")
             if not ready.done():
-                ready.set_exception(StartupError("The engine's process died while loading. Is memory short?"))
+                message = await self._describe_death()
+                if not ready.done():  # the caller may have been cancelled meanwhile
+                    ready.set_exception(StartupError(message))
+
+    async def _describe_death(self) -> str:
+        try:
+            status = await asyncio.to_thread(self._process.wait, _EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            return "The engine's process closed its connection while loading. See its output above."
+        if status >= 0:
+            return f"The engine's process exited with status {status} while loading. See its output above."
+        advice = "See its output above."
+        if -status == signal.SIGKILL:
+            advice = "See whether the system's log shows that it ran out of memory."
+        return f"The engine's process was killed by signal {-status} while loading. {advice}"
 
     def _handle_report(self, report: StepReport) -> None:
         self.stats = report.stats

@@ -1,12 +1,22 @@
 """The Python API, with the engine in its own process."""
 
 import asyncio
+import sys
 from contextlib import aclosing
 
 import psutil
 import pytest
 
-from longreach_engine import ContextOverflowError, Engine, EngineConfig, EngineError, RequestError, Sampling
+from longreach_engine import (
+    ContextOverflowError,
+    Engine,
+    EngineConfig,
+    EngineError,
+    RequestError,
+    Sampling,
+    StartupError,
+)
+from longreach_engine.system import processes
 from support.models import VOCABULARY, assert_matches_transformers, token_ids
 
 ENDLESS = Sampling(ignore_eos=True)
@@ -54,3 +64,17 @@ async def test_an_engine_streams_refuses_aborts_and_stops(tiny):
             with pytest.raises(EngineError):
                 await collect(doomed)
     assert not process.is_running()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ending", "message"),
+    [("sys.exit(3)", "exited with status 3"), ("os.kill(os.getpid(), 9)", "killed by signal 9")],
+)
+async def test_an_engine_that_dies_while_loading_says_how(monkeypatch, ending, message):
+    program = f"import os, sys; os.read(int(sys.argv[1]), 1); {ending}"
+    monkeypatch.setattr(processes, "leader_command", lambda fd: [sys.executable, "-c", program, str(fd)])
+    with pytest.raises(StartupError, match=message) as raised:
+        async with Engine(EngineConfig("unused")):
+            pass
+    assert ("memory" in str(raised.value)) == ("signal" in message)

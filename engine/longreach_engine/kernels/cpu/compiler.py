@@ -1,17 +1,25 @@
 """Numba's settings: the target instruction set, the decorators, and the disk cache of compiled kernels."""
 
+import contextlib
+import errno
+import logging
 import os
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numba
 import xxhash
 from llvmlite import binding
+from numba.core.caching import FunctionCache
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
 MIN_PARALLEL_ROWS = 16  # for fewer rows, waking the threads costs more than one elementwise pass does
+
+_log = logging.getLogger(__name__)
+_warned: set[str] = set()  # each cause is logged once, not for each kernel
 
 _PROBE = """
 define void @probe(ptr %wide, ptr %narrow) {
@@ -45,7 +53,9 @@ def _cache_folder() -> str:
     package = Path(__file__).parent
     paths = [*sorted(package.glob("*.py")), package.parent / "attention_options.py"]
     digest = xxhash.xxh3_64_hexdigest(b"".join(path.read_bytes() for path in paths))
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    with contextlib.suppress(RuntimeError):  # the user has no home, which `_open_cache` reports
+        home = home.expanduser()
     return str(Path(numba.config.CACHE_DIR or home / "longreach") / digest)
 
 
@@ -55,16 +65,64 @@ AVX512 = "zmm" in _ASSEMBLY
 AVX512_BF16 = AVX512 and "vcvtneps2bf16" in _ASSEMBLY
 
 
+def _warn_uncached(error: Exception) -> None:
+    cause = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+    if cause not in _warned:
+        _warned.add(cause)
+        _log.warning(
+            "The CPU kernels cannot be cached in %s: %s. They are compiled at every start. "
+            "Set NUMBA_CACHE_DIR to a folder that can be written.",
+            _CACHE_FOLDER,
+            cause,
+        )
+
+
+class _KernelCache(FunctionCache):  # type: ignore[misc]
+    """Numba's cache of one function, in which a fault costs only a compilation."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        try:
+            return super().load_overload(sig, target_context)
+        except Exception:  # unpickling a damaged file can raise anything
+            with contextlib.suppress(OSError):
+                self.flush()  # empties the index, so that the kernel is saved anew
+            return None
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        try:
+            super().save_overload(sig, data)
+        except Exception as error:
+            _warn_uncached(error)
+
+
+def _open_cache(function: Callable[..., object]) -> _KernelCache:
+    """Raises `OSError` if the folder cannot be written.
+
+    Numba would then cache beside the sources, where it would miss a change to any file but the kernel's own.
+    """
+    if _CACHE_FOLDER.startswith("~"):
+        raise FileNotFoundError(errno.ENOENT, "the user has no home folder")
+    Path(_CACHE_FOLDER).mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=_CACHE_FOLDER).close()
+    previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_FOLDER
+    try:
+        return _KernelCache(function)
+    except RuntimeError as error:  # Numba can write neither its own subfolder nor anywhere else
+        raise PermissionError(errno.EACCES, "a folder inside it cannot be written") from error
+    finally:
+        numba.config.CACHE_DIR = previous
+
+
 def kernel(function: Function) -> Function:
-    """Compile an entry point that Python calls, and cache it on disk. Its `prange` loops use all threads.
+    """Compile an entry point that Python calls, and cache it if possible. Its `prange` loops use all threads.
 
     It releases the GIL, so that the threads that save and load KV pages can run meanwhile.
     """
-    previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_FOLDER
+    compiled = numba.njit(function, parallel=True, nogil=True, error_model="numpy")
     try:
-        compiled = numba.njit(function, parallel=True, nogil=True, cache=True, error_model="numpy")
-    finally:
-        numba.config.CACHE_DIR = previous
+        compiled._cache = _open_cache(function)  # what `cache=True` does, with a cache of our own
+    except OSError as error:
+        _warn_uncached(error)
     return cast(Function, compiled)
 
 
