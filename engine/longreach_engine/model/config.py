@@ -20,3 +20,5 @@ class ModelConfig:
     embedding_scale: float
     logit_scale: float
     eos_tokens: frozenset[int]
+    # The settings that are read differently than transformers reads them, and their values here.
+    corrections: tuple[tuple[str, float | str], ...] = ()

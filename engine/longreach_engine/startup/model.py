@@ -16,6 +16,7 @@ from longreach_engine.model.checkpoint.config import read_model_config
 from longreach_engine.model.checkpoint.download import download_config_files, download_weights
 from longreach_engine.model.checkpoint.lora import AdaptedWeights, read_adapter
 from longreach_engine.model.checkpoint.weights import FileWeights
+from longreach_engine.model.config import ModelConfig
 from longreach_engine.model.decoder import Decoder, load_decoder
 from longreach_engine.model.loader import WeightLoader
 from longreach_engine.model.weights import Weights
@@ -36,7 +37,7 @@ class LoadedModel:
     backend: Backend
     decoder: Decoder[Any]  # on the backend's own type of activations
     runner: ModelRunner
-    weights_digest: str
+    weights_digest: str  # with the config's corrections, if it has any
 
 
 def load_model(config: EngineConfig, parallel: ParallelState) -> LoadedModel:
@@ -107,4 +108,12 @@ def build_model(
         ranks=config.ranks,
         async_scheduling=backend.async_scheduling,
     )
-    return LoadedModel(info, shape, backend, decoder, runner, weights.digest())
+    return LoadedModel(info, shape, backend, decoder, runner, _digest(weights, model))
+
+
+def _digest(weights: Weights, model: ModelConfig) -> str:
+    """Part of the disk cache's key, which has `config.json` as it is written and not as it is read.
+
+    Earlier versions stored KV without the corrections, and that KV must not be hit.
+    """
+    return " ".join([weights.digest(), *(f"{name}={value}" for name, value in model.corrections)])

@@ -11,6 +11,7 @@ import transformers
 from longreach_engine.config import FULL_ATTENTION, LayerKind, ModelShape, MoEConfig
 from longreach_engine.errors import StartupError
 from longreach_engine.kernels.interface import Activation
+from longreach_engine.model.checkpoint.rope_settings import merge_rope_scaling
 from longreach_engine.model.config import ModelConfig
 from longreach_engine.model.families import FAMILIES, Family
 from longreach_engine.positions.rope_config import RopeConfig, read_rope_config
@@ -70,10 +71,12 @@ def read_model_config(folder: Path, rope_base: float | None = None) -> ModelConf
         if saved.get(name) not in values:
             raise StartupError(f"{path} has {name} = {saved.get(name)!r}, which is not supported.")
     try:
+        saved, corrections = merge_rope_scaling(saved, config_class.default_theta, rope_base)
         parsed = config_class.from_dict(saved)  # fills in defaults, and normalizes older spellings
         names = declared | {"head_dim", "layer_types"}
         hf = {name: value for name in names if (value := getattr(parsed, name, None)) is not None}
-        return _model_config(model_type, hf, rope_base, _eos_tokens(folder, hf, whole_file))
+        model = _model_config(model_type, hf, rope_base, _eos_tokens(folder, hf, whole_file))
+        return replace(model, corrections=tuple(sorted(corrections.items())))
     except StartupError:
         raise
     except Exception as error:  # transformers' validators share no narrower base class

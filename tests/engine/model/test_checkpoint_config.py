@@ -1,0 +1,88 @@
+"""Settings of `config.json` that transformers loses or ignores."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from longreach_engine import EngineConfig
+from longreach_engine.model.checkpoint.config import read_model_config
+from longreach_engine.startup.model import load_model
+from longreach_engine.system.process_groups import SINGLE_RANK
+from support.driving import TEST_DEFAULTS, Driver
+from support.models import WINDOW, assert_matches_transformers, edit_config, token_ids, write_model
+
+Settings = dict[str, Any]
+
+LINEAR = {"rope_type": "linear", "factor": 2.0}
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": WINDOW // 4}
+LONGROPE = {"type": "longrope", "long_factor": [2.0] * 6, "short_factor": [2.0] * 6}
+
+
+def plain_rope(theta: float) -> Settings:
+    return {"rope_type": "default", "rope_theta": theta}
+
+
+def digest(folder: Path, **settings: Any) -> str:
+    """What the checkpoint adds to the disk cache's key, besides its `config.json`."""
+    config = EngineConfig(str(folder), cache_dir=os.fspath(folder / "kv"), **TEST_DEFAULTS | settings)
+    return load_model(config, SINGLE_RANK).weights_digest
+
+
+@pytest.mark.parametrize(
+    ("family", "scaling"), [("llama", LINEAR), ("qwen3", YARN), ("smollm3", YARN), ("phi3", LONGROPE)]
+)
+def test_rope_scaling_added_by_hand_keeps_the_saved_settings(
+    tmp_path: Path, family: str, scaling: Settings
+) -> None:
+    folder = write_model(tmp_path, family=family, rope_parameters=plain_rope(5e5))
+    saved = json.loads((folder / "config.json").read_text())
+    saved.pop("partial_rotary_factor", None)  # leave it in `rope_parameters` alone
+    if family == "phi3":
+        saved["original_max_position_embeddings"] = WINDOW
+    (folder / "config.json").write_text(json.dumps(saved | {"rope_scaling": scaling}))
+    outputs = Driver.load(folder).run(token_ids(40))
+
+    merged = saved["rope_parameters"] | scaling | {"rope_type": scaling.get("type", "linear")}
+    (folder / "config.json").write_text(json.dumps(saved | {"rope_parameters": merged}))
+    assert_matches_transformers(folder, token_ids(40), outputs)
+
+
+def test_gemma_takes_rope_scaling_in_the_older_spelling(tmp_path: Path) -> None:
+    folder = write_model(tmp_path, family="gemma3_text")
+    edit_config(folder, rope_scaling={"type": "linear", "factor": 2.0})
+    outputs = Driver.load(folder).run(token_ids(40))
+    edit_config(folder, rope_scaling=LINEAR)
+    assert_matches_transformers(folder, token_ids(40), outputs)
+
+
+@pytest.mark.parametrize(
+    "changes", [{"rope_scaling": LINEAR | {"rope_theta": 7e4}}, {"rope_scaling": LINEAR, "rope_theta": 7e4}]
+)
+def test_a_rope_theta_added_with_the_scaling_wins_as_in_transformers(
+    tmp_path: Path, changes: Settings
+) -> None:
+    folder = write_model(tmp_path, rope_parameters=plain_rope(5e5))
+    edit_config(folder, **changes)
+    assert read_model_config(folder).rope_configs[0].base == 7e4
+    assert_matches_transformers(folder, token_ids(40), Driver.load(folder).run(token_ids(40)))
+
+
+@pytest.mark.parametrize(
+    ("theta", "scaling", "rope_base", "corrected"),
+    [
+        (5e5, LINEAR, None, True),
+        (1e4, LINEAR, None, False),
+        (5e5, None, None, False),
+        (5e5, LINEAR, 3e4, False),
+    ],
+)
+def test_the_disk_caches_key_changes_only_where_a_setting_would_have_been_lost(
+    tmp_path: Path, theta: float, scaling: Settings | None, rope_base: float | None, corrected: bool
+) -> None:
+    folder = write_model(tmp_path, rope_parameters=plain_rope(theta))
+    before = digest(folder, rope_base=rope_base)
+    edit_config(folder, rope_scaling=scaling)
+    assert (digest(folder, rope_base=rope_base) != before) == corrected
