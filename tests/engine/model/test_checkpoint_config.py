@@ -7,12 +7,12 @@ from typing import Any
 
 import pytest
 
-from longreach_engine import EngineConfig
+from longreach_engine import EngineConfig, StartupError
 from longreach_engine.model.checkpoint.config import read_model_config
 from longreach_engine.startup.model import load_model
 from longreach_engine.system.process_groups import SINGLE_RANK
 from support.driving import TEST_DEFAULTS, Driver
-from support.models import WINDOW, assert_matches_transformers, edit_config, token_ids, write_model
+from support.models import FAMILIES, WINDOW, assert_matches_transformers, edit_config, token_ids, write_model
 
 Settings = dict[str, Any]
 
@@ -86,3 +86,75 @@ def test_the_disk_caches_key_changes_only_where_a_setting_would_have_been_lost(
     before = digest(folder, rope_base=rope_base)
     edit_config(folder, rope_scaling=scaling)
     assert (digest(folder, rope_base=rope_base) != before) == corrected
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
+@pytest.mark.parametrize(
+    "dual_chunk", [{"chunk_size": 128, "original_max_position_embeddings": 64}, {"chunk_size": 64}]
+)
+def test_dual_chunk_attention_leaves_the_window_of_plain_attention(
+    tmp_path: Path, family: str, dual_chunk: Settings
+) -> None:
+    folder = write_model(tmp_path, family=family, max_position_embeddings=1_010_000)
+    before = digest(folder)
+    edit_config(folder, dual_chunk_attention_config=dual_chunk | {"local_size": 8})
+    driver = Driver.load(folder, max_context=None)
+    assert (driver.core.info.tiers.window, driver.core.info.limit) == (64, 128)
+    assert read_model_config(folder).rope_configs[0].original_window == 64
+    assert_matches_transformers(folder, token_ids(60), driver.run(token_ids(60)), window=64)
+    assert digest(folder) != before
+
+
+@pytest.mark.parametrize("dual_chunk", [None, {}, {"original_max_position_embeddings": 2 * WINDOW}])
+def test_dual_chunk_attention_that_extends_nothing_changes_nothing(
+    tmp_path: Path, dual_chunk: Settings | None
+) -> None:
+    folder = write_model(tmp_path)
+    before = digest(folder)
+    edit_config(folder, dual_chunk_attention_config=dual_chunk)
+    assert read_model_config(folder).rope_configs[0].window == WINDOW
+    assert digest(folder) == before
+
+
+def test_yarn_still_extends_the_window_beside_dual_chunk_attention(tmp_path: Path) -> None:
+    folder = write_model(tmp_path, max_position_embeddings=1_010_000)
+    edit_config(folder, dual_chunk_attention_config={"chunk_size": 64}, rope_scaling=YARN)
+    assert read_model_config(folder).rope_configs[0].window == WINDOW
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_unknown_setting_of_attention_or_positions_is_refused_by_name(tmp_path: Path, family: str) -> None:
+    saved = (write_model(tmp_path, family=family) / "config.json").read_text()
+    for name, value in {
+        "attention_chunk_size": 64,
+        "sparse_attn": {"block": 64},
+        "use_alibi": True,
+        "clip_qkv": 8.0,
+        "rope_ratio": 50,
+        "scale_emb": 12,
+        "is_causal": False,
+        "position_embedding_type": "nope",
+        "dual_chunk_attention_config": {"local_size": 8},
+    }.items():
+        (tmp_path / "config.json").write_text(saved)
+        edit_config(tmp_path, **{name: value})
+        with pytest.raises(StartupError, match=name):
+            read_model_config(tmp_path)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_settings_that_are_off_or_only_describe_the_checkpoint_are_accepted(
+    tmp_path: Path, family: str
+) -> None:
+    edit_config(
+        write_model(tmp_path, family=family),
+        use_mrope=False,
+        clip_qkv=None,
+        full_attn_mod=1,
+        attn_implementation="flash_attention_2",
+        _attn_implementation_autoset=True,
+        max_window_layers=1,
+        unsloth_version="2025.1.1",
+        is_llama_config=True,
+    )
+    assert read_model_config(tmp_path).rope_configs[0].window == WINDOW

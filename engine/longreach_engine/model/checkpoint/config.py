@@ -11,7 +11,8 @@ import transformers
 from longreach_engine.config import FULL_ATTENTION, LayerKind, ModelShape, MoEConfig
 from longreach_engine.errors import StartupError
 from longreach_engine.kernels.interface import Activation
-from longreach_engine.model.checkpoint.rope_settings import merge_rope_scaling
+from longreach_engine.model.checkpoint.known_settings import unknown_settings
+from longreach_engine.model.checkpoint.rope_settings import merge_rope_scaling, plain_attention_window
 from longreach_engine.model.config import ModelConfig
 from longreach_engine.model.families import FAMILIES, Family
 from longreach_engine.positions.rope_config import RopeConfig, read_rope_config
@@ -29,6 +30,9 @@ _IMPLEMENTED = {
     "attn_logit_softcapping": (None,),
     "final_logit_softcapping": (None,),
     "use_bidirectional_attention": (None, False),
+    "is_causal": (None, True),
+    "position_embedding_type": (None, "rope"),
+    "full_attn_mod": (None, 1),
 }
 _SHAPE_FIELDS = {  # transformers' name, and `ModelShape`'s
     "num_hidden_layers": "layers",
@@ -70,11 +74,18 @@ def read_model_config(folder: Path, rope_base: float | None = None) -> ModelConf
     for name, values in implemented.items():
         if saved.get(name) not in values:
             raise StartupError(f"{path} has {name} = {saved.get(name)!r}, which is not supported.")
+    if unknown := unknown_settings(saved, declared | implemented.keys()):
+        raise StartupError(
+            f"{path} has {unknown[0]} = {saved[unknown[0]]!r}, which {model_type} does not support. "
+            "Remove it from that file to run the model without it."
+        )
     try:
         saved, corrections = merge_rope_scaling(saved, config_class.default_theta, rope_base)
         parsed = config_class.from_dict(saved)  # fills in defaults, and normalizes older spellings
         names = declared | {"head_dim", "layer_types"}
         hf = {name: value for name in names if (value := getattr(parsed, name, None)) is not None}
+        if window := plain_attention_window(saved, hf["max_position_embeddings"]):
+            hf["plain_attention_window"] = corrections["window"] = window
         model = _model_config(model_type, hf, rope_base, _eos_tokens(folder, hf, whole_file))
         return replace(model, corrections=tuple(sorted(corrections.items())))
     except StartupError:
@@ -141,7 +152,12 @@ def _attention_layers(
     def read(parameters: HFConfig) -> RopeConfig:
         if parameters.get("partial_rotary_factor") not in (None, 1) and not family.partial_rotary:
             raise StartupError("The RoPE setting 'partial_rotary_factor' is not supported in this family.")
-        return read_rope_config(parameters, hf["head_dim"], hf["max_position_embeddings"])
+        as_saved = read_rope_config(parameters, hf["head_dim"], hf["max_position_embeddings"])
+        if "plain_attention_window" not in hf:
+            return as_saved
+        # Only the windows shrink. The frequencies stay those of transformers.
+        plain = read_rope_config(parameters, hf["head_dim"], hf["plain_attention_window"])
+        return replace(as_saved, window=plain.window, original_window=plain.original_window)
 
     slides = _sliding_layers(hf)
     main = read(rope.get("full_attention", rope) | ({"rope_theta": rope_base} if rope_base else {}))

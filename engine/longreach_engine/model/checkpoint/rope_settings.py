@@ -1,4 +1,4 @@
-"""The RoPE settings of `config.json` that transformers loses without a word."""
+"""The RoPE settings of `config.json` that transformers loses or ignores without a word."""
 
 from typing import Any
 
@@ -31,3 +31,18 @@ def merge_rope_scaling(
     if rope_base:  # it replaces `rope_theta` in either reading
         corrections.pop("rope_theta", None)
     return saved | {"rope_scaling": scaling | kept}, corrections
+
+
+def plain_attention_window(saved: dict[str, Any], max_positions: int) -> int | None:
+    """The trained length, if `max_positions` counts on dual chunk attention to go past it."""
+    dual_chunk = saved.get("dual_chunk_attention_config")
+    if not dual_chunk:
+        return None
+    lengths = dual_chunk if isinstance(dual_chunk, dict) else {}
+    window = lengths.get("original_max_position_embeddings", lengths.get("chunk_size"))
+    if type(window) is not int or window <= 0:
+        raise ValueError(
+            f"dual_chunk_attention_config is {dual_chunk!r}. "
+            "Give it an original_max_position_embeddings above 0: the length that the model was trained for."
+        )
+    return window if window < max_positions else None
