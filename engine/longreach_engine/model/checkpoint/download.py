@@ -30,16 +30,52 @@ def download_config_files(model: str) -> Path:
 
 
 def download_weights(model: str, folder: Path) -> list[Path]:
-    names = [_SINGLE_FILE]
-    if (folder / _INDEX_FILE).exists():
-        names = sorted(set(read_json(folder / _INDEX_FILE).get("weight_map", {}).values()))
-    paths = [folder / name for name in names]
-    if not all(path.exists() for path in paths) and not Path(model).expanduser().is_dir():
+    """The files that transformers would read: those that the config names, or one file, or else shards."""
+    name = _named_in_config(folder) or _default_weights(model, folder)
+    [path] = _require(model, folder, [name])
+    return _require(model, folder, _shard_names(path)) if name.endswith(".json") else [path]
+
+
+def _named_in_config(folder: Path) -> str | None:
+    path = folder / "config.json"
+    name = read_json(path).get("transformers_weights")
+    if name is None:
+        return None
+    is_safetensors = isinstance(name, str) and name.endswith((".safetensors", ".safetensors.index.json"))
+    if not is_safetensors or Path(name).is_absolute() or ".." in Path(name).parts:
+        raise StartupError(
+            f"{path} has transformers_weights = {name!r}. Name a safetensors file or index in its folder."
+        )
+    return str(name)
+
+
+def _default_weights(model: str, folder: Path) -> str:
+    """Saving a model whole can leave an earlier save's index behind, so the single file comes first."""
+    if not (folder / _INDEX_FILE).exists():
+        return _SINGLE_FILE
+    try:
+        _fetch_missing(model, folder, [_SINGLE_FILE])
+    except StartupError:  # shards that are already cached need no hub
+        if not all((folder / name).exists() for name in _shard_names(folder / _INDEX_FILE)):
+            raise
+    return _SINGLE_FILE if (folder / _SINGLE_FILE).exists() else _INDEX_FILE
+
+
+def _shard_names(index: Path) -> list[str]:
+    return sorted(set(read_json(index).get("weight_map", {}).values()))
+
+
+def _require(model: str, folder: Path, names: list[str]) -> list[Path]:
+    _fetch_missing(model, folder, names)
+    for name in names:
+        if not (folder / name).exists():
+            raise StartupError(f"{model} has no {name}. Longreach reads weights as safetensors only.")
+    return [folder / name for name in names]
+
+
+def _fetch_missing(model: str, folder: Path, names: list[str]) -> None:
+    if not all((folder / name).exists() for name in names) and not Path(model).expanduser().is_dir():
         _download(model, names, revision=folder.name)  # a snapshot's folder is named after its commit
-    for path in paths:
-        if not path.exists():
-            raise StartupError(f"{model} has no {path.name}. Longreach reads weights as safetensors only.")
-    return paths
 
 
 def _download(model: str, names: list[str], revision: str | None) -> Path:
