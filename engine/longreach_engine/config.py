@@ -58,6 +58,7 @@ class EngineConfig:
     model: Annotated[str, Flag("A Hugging Face name, or a folder.", positional=True)]
     _: KW_ONLY
     adapter: Annotated[str | None, Flag("The folder of a PEFT adapter to merge.")] = None
+    require_tokenizer: bool = False  # a caller that handles text sets this, to fail before weights download
 
     # Execution
     device: Annotated[Device, Flag("Where the model runs.")] = "auto"

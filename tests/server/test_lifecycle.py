@@ -33,6 +33,11 @@ def test_a_missing_model_ends_start_up_with_one_line():
     assert "neither a folder nor a hub name" in startup_error("/no/such/folder", "--port", 0)
 
 
+def test_a_missing_tokenizer_ends_start_up_before_the_weights_are_sought(tiny, tmp_path):
+    (tmp_path / "config.json").write_bytes((tiny / "config.json").read_bytes())
+    assert "has no tokenizer.json" in startup_error(tmp_path, "--port", 0)
+
+
 def test_a_taken_port_ends_start_up_with_one_line(tiny):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "--port" in startup_error(tiny, "--port", taken.getsockname()[1])

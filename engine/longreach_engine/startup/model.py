@@ -13,7 +13,11 @@ from longreach_engine.execution.backend import Backend, KVCapacity, MemoryBudget
 from longreach_engine.execution.runner import ModelRunner
 from longreach_engine.messages import EngineInfo
 from longreach_engine.model.checkpoint.config import read_model_config
-from longreach_engine.model.checkpoint.download import download_config_files, download_weights
+from longreach_engine.model.checkpoint.download import (
+    check_tokenizer_files,
+    download_config_files,
+    download_weights,
+)
 from longreach_engine.model.checkpoint.lora import AdaptedWeights, read_adapter
 from longreach_engine.model.checkpoint.weights import FileWeights
 from longreach_engine.model.config import ModelConfig
@@ -54,6 +58,8 @@ def build_model(
 ) -> LoadedModel:
     """`open_weights` may start a long download, so all that can be checked is checked before it."""
     base = read_model_config(folder, config.rope_base)
+    if config.require_tokenizer and parallel.batch_group.rank == 0:  # the server runs beside the leader
+        check_tokenizer_files(config.model, folder)
     adapter = read_adapter(config, base.shape.vocab_size) if config.adapter else None
     model = adapter.adapt(base) if adapter else base
     tiers = choose_tiers(config, model.rope_configs[0])

@@ -97,3 +97,24 @@ def test_a_missing_shard_is_named(tmp_path: Path) -> None:
     shard.unlink()
     with pytest.raises(StartupError, match=shard.name):
         Driver.load(tmp_path)
+
+
+def test_the_engine_alone_needs_no_tokenizer(hub: FakeHub) -> None:
+    for path in write_model(hub.repository).glob("tokenizer*"):
+        path.unlink()
+    assert_runs_as_in_transformers("owner/model", hub.repository)
+
+
+def test_a_required_tokenizer_is_missed_before_the_weights_download(hub: FakeHub) -> None:
+    (write_model(hub.repository) / "tokenizer.json").unlink()
+    with pytest.raises(StartupError, match=r"owner/model has no tokenizer\.json"):
+        Driver.load("owner/model", require_tokenizer=True)
+    assert not hub.fetched_weights()
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"])
+def test_a_cut_tokenizer_file_is_named_before_the_weights_download(hub: FakeHub, name: str) -> None:
+    (write_model(hub.repository) / name).write_text('{"version": ')
+    with pytest.raises(StartupError, match=name):
+        Driver.load("owner/model", require_tokenizer=True)
+    assert not hub.fetched_weights()

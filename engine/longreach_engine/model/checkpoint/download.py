@@ -29,6 +29,16 @@ def download_config_files(model: str) -> Path:
         return _download(model, _CONFIG_FILES, revision=None)
 
 
+def check_tokenizer_files(model: str, folder: Path) -> None:
+    if not (folder / "tokenizer.json").exists():
+        raise StartupError(
+            f"{model} has no tokenizer.json, which serving text needs. Copy it from the base model, or write "
+            "it with transformers' AutoTokenizer and save_pretrained, and serve the folder that has it."
+        )
+    for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
+        read_json(folder / name, optional=True)
+
+
 def download_weights(model: str, folder: Path) -> list[Path]:
     """The files that transformers would read: those that the config names, or one file, or else shards."""
     name = _named_in_config(folder) or _default_weights(model, folder)
