@@ -14,7 +14,7 @@ from longreach_engine.system.process_groups import SINGLE_RANK, ProcessGroup
 
 @dataclass(frozen=True)
 class WeightLoader(Generic[Activations]):
-    """Tensors are memory-mapped, so a rank reads only the shard that it slices from each."""
+    """Tensors are memory-mapped, so a rank copies only the shard that it slices from each."""
 
     config: ModelConfig
     weights: Weights

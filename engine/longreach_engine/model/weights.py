@@ -9,7 +9,7 @@ class Weights(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def take(self, name: str, *shape: int) -> Tensor:
-        """Read a tensor, once. It is an error if it is missing or has another shape."""
+        """Read a tensor, once. It is an error if it is missing, has another shape or is damaged."""
 
     def check_all_taken(self) -> None:
         """A tensor that nothing has read means that the checkpoint is not the model that was built."""

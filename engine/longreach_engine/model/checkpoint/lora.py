@@ -13,6 +13,7 @@ from torch import Tensor
 
 from longreach_engine.config import EngineConfig
 from longreach_engine.errors import StartupError
+from longreach_engine.model.checkpoint.integrity import check_tensor
 from longreach_engine.model.checkpoint.weights import text_model_name
 from longreach_engine.model.config import ModelConfig
 from longreach_engine.model.weights import Weights
@@ -100,10 +101,15 @@ def _read_tensors(path: Path) -> dict[str, Tensor]:
         stored = (
             load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
         )
-        return {text_model_name(_PEFT_AFFIXES.sub("", name)): each.detach() for name, each in stored.items()}
+        tensors = {
+            text_model_name(_PEFT_AFFIXES.sub("", name)): each.detach() for name, each in stored.items()
+        }
     except Exception as error:  # unpickling can raise anything
         cause = str(error).partition("\n")[0][:200]
         raise StartupError(f"Cannot read tensors from {path}: {cause}") from None
+    for name, tensor in tensors.items():
+        check_tensor(name, tensor, path)
+    return tensors
 
 
 class AdaptedWeights:

@@ -9,6 +9,7 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 
 from longreach_engine.errors import StartupError
+from longreach_engine.model.checkpoint.integrity import check_tensor
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 # A multimodal checkpoint keeps its text model under a prefix, beside a vision tower that is not served.
@@ -47,6 +48,7 @@ class FileWeights:
         if tensor.shape != shape or tensor.dtype not in _FLOATS:
             found = f"{tensor.dtype} of shape {tuple(tensor.shape)}"
             raise StartupError(f"The tensor {name} is {found}; its config calls for floats of shape {shape}.")
+        check_tensor(stored_name, tensor, path)
         if self._digests is not None:
             content = tensor.view(torch.uint8).numpy().data
             self._digests[name] = f"{tensor.dtype} {xxhash.xxh3_128_hexdigest(content)}"

@@ -7,6 +7,7 @@ from typing import Generic
 import torch
 from torch import Tensor
 
+from longreach_engine.errors import StartupError
 from longreach_engine.kernels.interface import Activations, LinearWeights, TokenIds
 from longreach_engine.model.loader import WeightLoader
 from longreach_engine.model.quantization import quantize
@@ -56,6 +57,11 @@ def load_embedding_and_head(
     config, shape, group = loader.config, loader.config.shape, loader.tp_group
     size, shard = (shape.vocab_size, shape.hidden_size), group.shard(shape.vocab_size)
     norm = loader.norm("model.norm")
+    if not norm.weight.any():
+        raise StartupError(
+            "The tensor model.norm.weight gives a final norm of zeros, so every logit would be zero. "
+            "Download or copy the checkpoint again."
+        )
     embedding = head = loader.weights.take("model.embed_tokens.weight", *size)[shard]
     if not shape.tied or "lm_head.weight" in loader.weights:
         head = loader.weights.take("lm_head.weight", *size)[shard]

@@ -1,0 +1,62 @@
+"""Refusing damaged tensors. safetensors has no checksum, so their values are the only evidence."""
+
+import math
+import re
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from longreach_engine.errors import StartupError
+
+# An interrupted copy into a preallocated file leaves zeros. Padding, as of a vocabulary, leaves zeros at
+# the end of a matrix too, but never this much of it.
+_SUSPECT_FRACTION = 1 / 3
+_BLOCK_BYTES = 1 << 20
+# Matrices that start training as zeros: LoRA's, a router, and the outputs of a block added to a model.
+_ZERO_INITIALIZED = re.compile(r"\.(o_proj|down_proj|mlp\.gate)\.weight$")
+_LORA_ZERO_INITIALIZED = re.compile(r"\.(lora_B\.weight|lora_embedding_A)$")
+# Matrices that pruning or padding can leave as zeros. They count as damage only if their file ends in zeros.
+_PRUNABLE = re.compile(r"\.experts\.|\.(lora_A\.weight|lora_embedding_B)$")
+
+
+def check_tensor(name: str, tensor: Tensor, path: Path) -> None:
+    if not tensor.is_floating_point() or not tensor.numel():
+        return
+    if tensor.itemsize == 1:  # torch has no reductions over float8
+        tensor = tensor.float()
+    for extreme in map(float, torch.aminmax(tensor)):  # one pass with no copy, and a NaN propagates
+        if not math.isfinite(extreme):
+            raise StartupError(
+                f"The tensor {name} in {path} holds {extreme}, and weights must be finite. "
+                "Download or copy the file again, or use another checkpoint if it was saved that way."
+            )
+    if _ends_in_zeros(tensor) and not _may_be_zero(name, tensor, path):
+        raise StartupError(
+            f"The tensor {name} in {path} is zeros for at least its last third, which a trained matrix "
+            "is not. Download or copy the file again."
+        )
+
+
+def _ends_in_zeros(tensor: Tensor) -> bool:
+    """Vectors never count: biases and Gemma's norm weights can be zero."""
+    if tensor.ndim != 2 or tensor[-1].any():
+        return False
+    return not tensor[-math.ceil(len(tensor) * _SUSPECT_FRACTION) :].any()
+
+
+def _may_be_zero(name: str, tensor: Tensor, path: Path) -> bool:
+    if _LORA_ZERO_INITIALIZED.search(name):
+        return True
+    if _PRUNABLE.search(name):
+        return not _file_ends_in_zeros(path)
+    return bool(_ZERO_INITIALIZED.search(name)) and not tensor.any()
+
+
+def _file_ends_in_zeros(path: Path) -> bool:
+    with path.open("rb") as file:
+        file.seek(int(path.stat().st_size * (1 - _SUSPECT_FRACTION)))
+        while block := file.read(_BLOCK_BYTES):
+            if block.count(0) < len(block):
+                return False
+    return True
