@@ -28,12 +28,9 @@ def fill(path: Path, pattern: str, value: float, part: slice = slice(None)) -> N
     save_file(tensors, path, {"format": "pt"})
 
 
-def zero_bytes(path: Path, start: float = 0.5, stop: float = 1) -> None:
-    """Zero the file between those fractions of its length."""
-    content = bytearray(path.read_bytes())
-    first, last = int(start * len(content)), int(stop * len(content))
-    content[first:last] = bytes(last - first)
-    path.write_bytes(content)
+def zero_second_half(path: Path) -> None:
+    content = path.read_bytes()
+    path.write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
 
 
 def refusal(model: Path, **settings: str) -> str:
@@ -66,7 +63,7 @@ def test_one_weight_that_is_not_finite_is_refused(
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_file_whose_second_half_is_zeros_is_refused(tmp_path: Path, family: str) -> None:
-    zero_bytes(write_model(tmp_path, family=family) / SINGLE)
+    zero_second_half(write_model(tmp_path, family=family) / SINGLE)
     assert re.search(r"tensor model\.\S+ .*zeros", refusal(tmp_path))
 
 
@@ -76,14 +73,9 @@ def test_any_shard_whose_second_half_is_zeros_is_refused(tmp_path: Path, family:
     index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
     for name in set(index["weight_map"].values()):
         intact = (tmp_path / name).read_bytes()
-        zero_bytes(tmp_path / name)
+        zero_second_half(tmp_path / name)
         assert "zeros" in refusal(tmp_path), name
         (tmp_path / name).write_bytes(intact)
-
-
-def test_a_hole_in_the_middle_of_a_file_is_refused(tmp_path: Path) -> None:
-    zero_bytes(write_model(tmp_path) / SINGLE, 0.5, 0.7)
-    assert "zeros" in refusal(tmp_path)
 
 
 def test_a_final_norm_of_zeros_is_refused(tmp_path: Path) -> None:
@@ -99,6 +91,7 @@ def test_a_final_norm_of_zeros_is_refused(tmp_path: Path) -> None:
         pytest.param("llama", r"layers\.1\..*(o|down)_proj", slice(None), id="an added identity block"),
         pytest.param("llama", r"embed_tokens|lm_head", slice(-64, None), id="a padded vocabulary"),
         pytest.param("qwen3_moe", r"experts\.4\.", slice(None), id="a pruned expert"),
+        pytest.param("llama", r"_proj", slice(None), id="a model with only its embeddings"),
     ],
 )
 def test_weights_that_are_meant_to_be_zero_load(
@@ -120,5 +113,5 @@ def test_a_nan_in_an_adapter_is_refused(tiny: Path, tmp_path: Path) -> None:
 
 
 def test_an_adapter_whose_second_half_is_zeros_is_refused(tiny: Path, tmp_path: Path) -> None:
-    zero_bytes(write_untrained_adapter(tiny, tmp_path))
+    zero_second_half(write_untrained_adapter(tiny, tmp_path))
     assert re.search(r"lora_A.*zeros", refusal(tiny, adapter=str(tmp_path)))

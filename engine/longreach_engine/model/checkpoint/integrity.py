@@ -9,15 +9,11 @@ from torch import Tensor
 
 from longreach_engine.errors import StartupError
 
-# An interrupted copy into a preallocated file leaves zeros. Padding, as of a vocabulary, leaves zeros at
-# the end of a matrix too, but never this much of it.
+# An interrupted copy into a preallocated file leaves zeros at its end. Zeros elsewhere may be meant: they
+# come from pruning, padding and untrained blocks, and transformers loads them.
 _SUSPECT_FRACTION = 1 / 3
 _BLOCK_BYTES = 1 << 20
-# Matrices that start training as zeros: LoRA's, a router, and the outputs of a block added to a model.
-_ZERO_INITIALIZED = re.compile(r"\.(o_proj|down_proj|mlp\.gate)\.weight$")
-_LORA_ZERO_INITIALIZED = re.compile(r"\.(lora_B\.weight|lora_embedding_A)$")
-# Matrices that pruning or padding can leave as zeros. They count as damage only if their file ends in zeros.
-_PRUNABLE = re.compile(r"\.experts\.|\.(lora_A\.weight|lora_embedding_B)$")
+_STARTS_AS_ZEROS = re.compile(r"\.(lora_B\.weight|lora_embedding_A)$")  # one may be half of an adapter's file
 
 
 def check_tensor(name: str, tensor: Tensor, path: Path) -> None:
@@ -31,10 +27,10 @@ def check_tensor(name: str, tensor: Tensor, path: Path) -> None:
                 f"The tensor {name} in {path} holds {extreme}, and weights must be finite. "
                 "Download or copy the file again, or use another checkpoint if it was saved that way."
             )
-    if _ends_in_zeros(tensor) and not _may_be_zero(name, tensor, path):
+    if _ends_in_zeros(tensor) and not _STARTS_AS_ZEROS.search(name) and _file_ends_in_zeros(path):
         raise StartupError(
-            f"The tensor {name} in {path} is zeros for at least its last third, which a trained matrix "
-            "is not. Download or copy the file again."
+            f"The tensor {name} in {path} ends in zeros, and so does a third or more of that file. "
+            "Download or copy the file again."
         )
 
 
@@ -43,14 +39,6 @@ def _ends_in_zeros(tensor: Tensor) -> bool:
     if tensor.ndim != 2 or tensor[-1].any():
         return False
     return not tensor[-math.ceil(len(tensor) * _SUSPECT_FRACTION) :].any()
-
-
-def _may_be_zero(name: str, tensor: Tensor, path: Path) -> bool:
-    if _LORA_ZERO_INITIALIZED.search(name):
-        return True
-    if _PRUNABLE.search(name):
-        return not _file_ends_in_zeros(path)
-    return bool(_ZERO_INITIALIZED.search(name)) and not tensor.any()
 
 
 def _file_ends_in_zeros(path: Path) -> bool:
