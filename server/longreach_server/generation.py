@@ -123,17 +123,18 @@ class Generation:
     def _apply_stop_strings(self, events: list[Event], final: bool) -> list[Event]:
         """They apply to the answer's text, and not to reasoning or to a call's arguments."""
         kept: list[Event] = []
-        for event in [*events, None] if final else events:
-            is_text = isinstance(event, Text)
-            if text := self._stop_checker.feed(
-                event.text if isinstance(event, Text) else "", final=not is_text
-            ):
-                kept.append(Text(text))
+        for event in events:
+            if isinstance(event, Text):
+                kept += self._check_for_stop(event.text, final=False)
+            else:  # it ends the text before it, so what was held back is released first
+                kept += [*self._check_for_stop("", final=True), event]
             if self._stop_checker.matched:
-                break
-            if event and not is_text:
-                kept.append(event)
-        return kept
+                return kept
+        return kept + self._check_for_stop("", final=True) if final else kept
+
+    def _check_for_stop(self, text: str, final: bool) -> list[Event]:
+        released = self._stop_checker.feed(text, final)
+        return [Text(released)] if released else []
 
     def _finish_reason(self, output: Output) -> str | None:
         if not (self._stop_checker.matched or self._parser.stopped):

@@ -31,7 +31,7 @@ class Queues:
             pages_in_use=allocator.in_use,
             pages_cached=len(allocator.evictor),
             pages_pinned=allocator.evictor.pinned,
-            level_bytes={level.name: level.size for level in self._cache.lower.levels},
+            level_bytes=self._cache.lower.sizes,
         )
 
     @property

@@ -41,14 +41,10 @@ class ObjectArguments:
 
     brackets: tuple[str, str] = ("{", "}")  # around the outermost object
     quote: str = '"'  # nothing is escaped inside one that is a marker
-    quoted_keys: bool = True
+    is_json: bool = True  # otherwise keys are bare
     colon: str = ": "
     comma: str = ", "
     sorted_keys: bool = False
-
-    @property
-    def is_json(self) -> bool:
-        return self.quoted_keys
 
     def write(self, arguments: dict[str, Any]) -> str:
         if self.is_json:

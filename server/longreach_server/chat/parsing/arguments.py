@@ -24,6 +24,11 @@ def _escape(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
+def escape_lone_surrogates(json_text: str) -> str:
+    """Decoding an escape can leave half of a surrogate pair, which UTF-8 cannot carry."""
+    return json_text.encode(errors="backslashreplace").decode()
+
+
 class ObjectReader:
     """Reads JSON, and what models write in its place: raw line breaks, bare keys and Python's literals."""
 
@@ -86,15 +91,16 @@ class ObjectReader:
         else:
             return False
         self._write('"')
-        while (
-            stop := (yield from stream.pass_until(stops, lambda text: self._write(_escape(text))))
-        ) != quote:
+        while (stop := (yield from stream.pass_until(stops, self._write_escaped))) != quote:
             if stop is None:
                 raise MalformedError
             yield from self._escape_sequence()
         stream.take(len(quote))
         self._write('"')
         return True
+
+    def _write_escaped(self, text: str) -> None:
+        self._write(_escape(text))
 
     def _escape_sequence(self) -> Parser[None]:
         stream = self._stream
@@ -106,7 +112,7 @@ class ObjectReader:
         elif letter == "'":
             self._write(stream.take(2)[1])
         else:  # JSON has no such escape, as in the regular expression \d, so the backslash is meant
-            self._write(_escape(stream.take(1)))
+            self._write_escaped(stream.take(1))
 
 
 class TagReader:
@@ -181,6 +187,5 @@ def _typed_value(text: str, types: set[str]) -> str:
     with suppress(ValueError, RecursionError):
         value = json.loads(_CONSTANTS.get(text.strip(), text))
         if not isinstance(value, str) and ("string" not in types or type_name(value) in types):
-            encoded = json.dumps(value, ensure_ascii=False, allow_nan=False)
-            return encoded.encode(errors="backslashreplace").decode()  # a lone surrogate stays an escape
+            return escape_lone_surrogates(json.dumps(value, ensure_ascii=False, allow_nan=False))
     return f'"{_escape(text)}"'

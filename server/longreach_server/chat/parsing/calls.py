@@ -12,8 +12,13 @@ from collections.abc import Callable, Mapping
 from longreach_server.chat.conversation import Tool
 from longreach_server.chat.events import ArgumentsDelta, CallEnd, CallStart, Event
 from longreach_server.chat.formats import CALL_ID, CallFormat, JsonEnvelope, TagArguments, is_marker, pieces
-from longreach_server.chat.parsing.arguments import MalformedError, ObjectReader, TagReader
-from longreach_server.chat.parsing.stream import WORD, Parser, Sink, TextStream
+from longreach_server.chat.parsing.arguments import (
+    MalformedError,
+    ObjectReader,
+    TagReader,
+    escape_lone_surrogates,
+)
+from longreach_server.chat.parsing.stream import WORD, Parser, TextStream
 
 _ARGUMENTS_KEYS = ("arguments", "parameters", "args")  # models mix these up
 
@@ -118,7 +123,7 @@ class CallParser:
         others = {key: value for key, value in members.items() if key not in ("type", "id")}
         arguments = members.get(_ARGUMENTS_KEYS[0], others) or {}  # a model may put them beside the name
         text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        text = text.strip().encode(errors="backslashreplace").decode()  # a lone surrogate stays an escape
+        text = escape_lone_surrogates(text.strip())
         if not (self._is_tool(name) and text.startswith("{") and (yield from stream.next_visible()) == "}"):
             raise MalformedError
         self._start_call(str(name))
@@ -154,7 +159,7 @@ class CallParser:
         stream, form = self._stream, self._format
         self._start_call(name)
         try:
-            yield from self._arguments_reader(name, self._write).arguments()
+            yield from self._arguments_reader(name).arguments()
             self._closing_brace = "}"
         except MalformedError:
             if stream.ran_out:
@@ -165,11 +170,13 @@ class CallParser:
             if stream.ran_out and (stream.cut or closers):
                 raise _CutError from None
 
-    def _arguments_reader(self, name: str, write: Sink) -> ObjectReader | TagReader:
+    def _arguments_reader(self, name: str) -> ObjectReader | TagReader:
         notation = self._format.arguments
         if isinstance(notation, TagArguments):
-            return TagReader(self._stream, notation, self._format.close, self._tools[name].parameters, write)
-        return ObjectReader(self._stream, notation, write)
+            return TagReader(
+                self._stream, notation, self._format.close, self._tools[name].parameters, self._write
+            )
+        return ObjectReader(self._stream, notation, self._write)
 
     def _accept_any(self, literals: list[str]) -> Parser[None]:
         for literal in literals:

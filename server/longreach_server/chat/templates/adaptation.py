@@ -16,8 +16,8 @@ _FILLER = Message("assistant", "OK.")
 class Adaptations:
     """The rewrites that a template needs. Each changes only the messages that it is about."""
 
-    spell_calls: bool = False  # calls become text, in the model's format
-    spell_results: bool = False  # results become user messages
+    calls_as_text: bool = False  # calls become text, in the model's format
+    results_as_user: bool = False  # results become user messages
     late_system_as_user: bool = False  # it stays in place, so the cached prefix before it still hits
     merge_system: bool = False  # the system messages that open the chat become one
     system_as_user: bool = False
@@ -86,14 +86,14 @@ def _rewrite_each(messages: list[Message], needs: Adaptations, call_format: Call
             if message.call_id is None:  # results without ids come in the calls' order
                 message = replace(message, call_id=open_calls[min(answered_count, len(open_calls) - 1)].id)
             answered_count += 1
-        if message.role == "tool" and (needs.spell_results or not open_calls):
+        if message.role == "tool" and (needs.results_as_user or not open_calls):
             yield Message("user", f"<tool_response>\n{message.content}\n</tool_response>")
         elif message.role == "tool" and needs.name_results and not message.name:
             answered = next((call for call in open_calls if call.id == message.call_id), open_calls[0])
             yield replace(message, name=answered.name)
         elif message.role == "system" and needs.late_system_as_user:
             yield replace(message, role="user")
-        elif message.calls and needs.spell_calls:
+        elif message.calls and needs.calls_as_text:
             text = message.content.removesuffix("\n") + "\n" if message.content else ""
             yield replace(message, content=text + call_format.write(message.calls), calls=())
         else:

@@ -24,7 +24,7 @@ from longreach_server.chat.formats import (
 )
 from longreach_server.chat.parsing.output_parser import OutputParser, ParserConfig
 from longreach_server.chat.templates.renderer import Renderer, RenderError
-from longreach_server.chat.templates.skeleton import probe_tool
+from longreach_server.chat.templates.skeleton import PROBE_TOOLS
 
 _QUESTION, _ANSWER, _THOUGHT = "probequestion", "probeanswer", "probethought"
 _ARGUMENTS = {"probea": True, "probeb": 7351, "probec": "valuec", "probed": "valued"}
@@ -50,7 +50,7 @@ _KNOWN_REASONING = (
 
 def assistant_turn(renderer: Renderer, message: Message) -> str:
     """All that follows the user's text, in a chat that ends with this message. Empty if that is refused."""
-    tools = [probe_tool("probelisted")] if message.calls else []
+    tools = PROBE_TOOLS if message.calls else []
     chat = Conversation([Message("user", _QUESTION), message], tools, add_generation_prompt=False)
     try:
         return renderer.render(chat).rpartition(_QUESTION)[2]
@@ -120,10 +120,8 @@ def _learn_notation(
         end = call["tail"][: call["tail"].find("}") + 1]
         return ObjectArguments(colon=before_other[1:], comma=comma), head[: start.start()], end
     if re.fullmatch(r"\s*[:=]\s*", before_other) and after_other.strip() == "," and head[-1:] in ("{", "("):
-        brackets, quote = (
-            ("{", "}") if head[-1] == "{" else ("(", ")"),
-            call["before_string"].removeprefix(before_other),
-        )
+        brackets = ("{", "}") if head[-1] == "{" else ("(", ")")
+        quote = call["before_string"].removeprefix(before_other)
         notation = ObjectArguments(brackets, quote, False, before_other, after_other, sorted_keys)
         return notation, head[:-1], quote + brackets[1]
     value_close = _common_prefix(call["after_string"], call["tail"])
@@ -183,7 +181,7 @@ def learn_reasoning_format(renderer: Renderer, calls: CallFormat | None) -> Reas
 
 def _turn_start(renderer: Renderer, before_reasoning: str) -> str:
     """What precedes an assistant's own text: the generation prompt, less any reasoning that it opens."""
-    prompt = generation_prompt(renderer)
+    prompt = _generation_prompt(renderer)
     shared = _common_prefix(before_reasoning, prompt)
     if before_reasoning.removeprefix(shared).strip():
         return shared
@@ -192,7 +190,7 @@ def _turn_start(renderer: Renderer, before_reasoning: str) -> str:
     return "".join(parts[:last_marker])
 
 
-def generation_prompt(renderer: Renderer) -> str:
+def _generation_prompt(renderer: Renderer) -> str:
     with suppress(RenderError):
         return renderer.render(Conversation([Message("user", _QUESTION)])).rpartition(_QUESTION)[2]
     return ""

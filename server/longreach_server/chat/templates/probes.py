@@ -12,9 +12,8 @@ from longreach_server.chat.formats import HERMES, THINK_TAGS, CallFormat, Reason
 from longreach_server.chat.templates import format_probes
 from longreach_server.chat.templates.adaptation import Adaptations, adapt
 from longreach_server.chat.templates.renderer import Renderer, RenderError
-from longreach_server.chat.templates.skeleton import find_fault, probe_tool
+from longreach_server.chat.templates.skeleton import PROBE_TOOLS, find_fault
 
-_TOOLS = [probe_tool("probelisted")]
 _CALLS = tuple(ToolCall(f"probeid0{number}", f"probe{number}", {"key": "text"}) for number in (1, 2))
 _MESSAGES = {  # a probe is a string of these
     "S": Message("system", "text"),
@@ -31,7 +30,7 @@ _TOOL_CHATS = ("SU", "SSUU", "SUc1", "c1", "Uc2", "Uc1c1AU", "Uc1U", "UcU", "Uc1
 _PARALLEL_CHATS = ("UC12", "UC12C12AU", "SSUUC12SU")
 _PROBES = [
     Conversation([_MESSAGES[letter] for letter in chat], tools)
-    for chats, tools in ((_PLAIN_CHATS, []), (_TOOL_CHATS + _PARALLEL_CHATS, _TOOLS))
+    for chats, tools in ((_PLAIN_CHATS, []), (_TOOL_CHATS + _PARALLEL_CHATS, PROBE_TOOLS))
     for chat in chats
 ]
 _ALL_ADAPTATIONS = Adaptations(
@@ -39,9 +38,9 @@ _ALL_ADAPTATIONS = Adaptations(
 )
 # Each is tried in turn, and kept if no probe fails for it. The most intrusive adaptations go first.
 _RELAXATIONS: tuple[dict[str, Any], ...] = (
-    {"spell_calls": False, "spell_results": False},
-    {"spell_calls": False},
-    {"spell_results": False},
+    {"calls_as_text": False, "results_as_user": False},
+    {"calls_as_text": False},
+    {"results_as_user": False},
     {"system_as_user": False},
     {"single_calls": False},
     {"text_with_calls": "separate"},
@@ -144,9 +143,9 @@ def learn_profile(renderer: Renderer, added_tokens: Container[str]) -> Profile:
         _hidden_parameters(renderer),
         own_text,
     )
-    required = set() if own_calls else {"spell_calls"}
+    required = set() if own_calls else {"calls_as_text"}
     if not own_calls and renderer.dialect.tools == "text":
-        required.add("spell_results")  # the template may print any role, but the model never saw a tool's
+        required.add("results_as_user")  # the template may print any role, but the model never saw a tool's
     return _with_fewest_adaptations(profile, required)
 
 
@@ -161,7 +160,7 @@ def _learn_required_fields(renderer: Renderer) -> Renderer:
 
 
 def _learn_tools_dialect(renderer: Renderer) -> Renderer:
-    chat = Conversation([_MESSAGES["U"]], _TOOLS)
+    chat = Conversation([_MESSAGES["U"]], PROBE_TOOLS)
     for place in ("variable", "field"):
         if not find_fault(chat, renderer.with_dialect(tools=place).render):
             return renderer.with_dialect(tools=place)
@@ -202,7 +201,7 @@ def _hidden_parameters(renderer: Renderer) -> tuple[str, ...]:
 
 
 def _own_text(renderer: Renderer) -> str:
-    chats = [Conversation([_MESSAGES["U"]], tools) for tools in ([], _TOOLS)]
+    chats = [Conversation([_MESSAGES["U"]], tools) for tools in ([], PROBE_TOOLS)]
     texts = []
     for chat, thinking in product([*chats, *_PROBES], (False, True)):
         with suppress(RenderError):

@@ -15,9 +15,12 @@ from longreach_server.chat.templates.renderer import RenderError
 _LABEL = re.compile(r"707([0-9]{6})707")
 
 
-def probe_tool(name: str) -> Tool:
+def _probe_tool(name: str) -> Tool:
     properties = {"key": {"type": "string", "description": "A key."}}
     return Tool(name, "A tool.", {"type": "object", "properties": properties, "required": ["key"]})
+
+
+PROBE_TOOLS = [_probe_tool("probelisted")]
 
 
 def find_fault(conversation: Conversation, render: Callable[[Conversation], str]) -> str | None:
@@ -42,7 +45,7 @@ def find_fault(conversation: Conversation, render: Callable[[Conversation], str]
         )
         reasoning = message.reasoning and "Hm."  # a template may drop this on purpose
         messages.append(replace(message, content=content, reasoning=reasoning, calls=calls))
-    tools = [probe_tool(f"f{label('the tools')}")] if conversation.tools else []
+    tools = [_probe_tool(f"f{label('the tools')}")] if conversation.tools else []
 
     try:
         rendered = render(replace(conversation, messages=messages, tools=tools))
