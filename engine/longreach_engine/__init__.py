@@ -5,6 +5,7 @@ from longreach_engine.config import EngineConfig
 from longreach_engine.errors import (
     ContextOverflowError,
     EngineError,
+    EngineUnavailableError,
     GrammarError,
     RequestError,
     StartupError,
@@ -18,6 +19,7 @@ __all__ = [
     "EngineConfig",
     "EngineError",
     "EngineInfo",
+    "EngineUnavailableError",
     "GrammarError",
     "Logprobs",
     "Output",

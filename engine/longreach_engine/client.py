@@ -14,6 +14,7 @@ from longreach_engine.config import FLUSH_SECONDS, EngineConfig
 from longreach_engine.errors import (
     ContextOverflowError,
     EngineError,
+    EngineUnavailableError,
     GrammarError,
     RequestError,
     StartupError,
@@ -136,14 +137,14 @@ class Engine:
         self, request: Request, callbacks: dict[type, Callable[[Any], None] | None]
     ) -> AsyncGenerator[Output, None]:
         if self._failure:
-            raise EngineError(self._failure)
+            raise EngineUnavailableError(self._failure)
         queue = self._queues[request.id] = asyncio.Queue()
         try:
             self._writer.write(ipc.encode(request))
             while True:
                 output = await queue.get()
                 if output is None:
-                    raise EngineError(self._failure)
+                    raise EngineUnavailableError(self._failure)
                 if not isinstance(output, Output):
                     if callback := callbacks[type(output)]:
                         callback(output)

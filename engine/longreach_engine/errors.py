@@ -29,5 +29,9 @@ class EngineError(RuntimeError):
     """The engine failed a valid request, or has stopped."""
 
 
+class EngineUnavailableError(EngineError):
+    """The engine has stopped or is shutting down. The request itself was not at fault."""
+
+
 class GrammarError(EngineError):
     """A request's grammar failed to compile, or failed while the reply was generated."""
