@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import signal
 import socket
 import subprocess
@@ -13,16 +14,17 @@ from typing import Any, Self
 from longreach_engine.config import FLUSH_SECONDS, EngineConfig
 from longreach_engine.errors import (
     ContextOverflowError,
-    EngineError,
     EngineUnavailableError,
-    GrammarError,
     RequestError,
     StartupError,
 )
 from longreach_engine.messages import (
+    HEARTBEAT_SECONDS,
     Abort,
     Admission,
     EngineInfo,
+    Failure,
+    Heartbeat,
     Output,
     Progress,
     Request,
@@ -34,8 +36,11 @@ from longreach_engine.system import ipc, processes
 
 _RANK_SHUTDOWN_SECONDS = 2  # for a stopping engine to tell its other ranks
 _EXIT_SECONDS = 10  # for a process that has closed its socket to give its exit status
+_MAX_SILENCE_SECONDS = 25  # without a heartbeat, after which the engine counts as hung
 
-_Update = Output | Progress | Admission
+_Update = Output | Failure | Progress | Admission
+
+_log = logging.getLogger(__name__)
 
 
 class Engine:
@@ -57,6 +62,7 @@ class Engine:
             self._shutdown_seconds += _RANK_SHUTDOWN_SECONDS
         self._queues: dict[int, asyncio.Queue[_Update | None]] = {}  # by request id; None fails a stream
         self._failure: str | None = None  # once set, why every request fails
+        self._silent_seconds = 0.0
         self._socket, worker_socket = socket.socketpair()
         with worker_socket:
             self._process = self._start_worker(worker_socket)
@@ -75,6 +81,8 @@ class Engine:
         except BaseException:
             await self.__aexit__()
             raise
+        self._watchdog = asyncio.create_task(self._count_silence())
+        self._listener.add_done_callback(lambda _: self._watchdog.cancel())
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -86,6 +94,13 @@ class Engine:
             self._process.kill()
         await self._listener
         await asyncio.to_thread(self._process.wait)
+
+    @property
+    def problem(self) -> str | None:
+        """Why the engine cannot take a request now, or None if it is healthy. A hung one may recover."""
+        if self._failure is None and self._silent_seconds >= _MAX_SILENCE_SECONDS:
+            return f"The engine has not responded for {self._silent_seconds:.0f} seconds."
+        return self._failure
 
     def generate(
         self,
@@ -136,8 +151,8 @@ class Engine:
     async def _stream(
         self, request: Request, callbacks: dict[type, Callable[[Any], None] | None]
     ) -> AsyncGenerator[Output, None]:
-        if self._failure:
-            raise EngineUnavailableError(self._failure)
+        if problem := self.problem:
+            raise EngineUnavailableError(problem)
         queue = self._queues[request.id] = asyncio.Queue()
         try:
             self._writer.write(ipc.encode(request))
@@ -145,16 +160,12 @@ class Engine:
                 output = await queue.get()
                 if output is None:
                     raise EngineUnavailableError(self._failure)
+                if isinstance(output, Failure):
+                    raise output.error
                 if not isinstance(output, Output):
                     if callback := callbacks[type(output)]:
                         callback(output)
                     continue
-                if output.finish_reason == "error":
-                    if request.sampling.grammar:
-                        raise GrammarError(
-                            "The grammar or schema is invalid, endless, or too complex to follow."
-                        )
-                    raise EngineError("No token had a finite logit. Try another --dtype.")
                 yield output
                 if output.finish_reason:
                     return
@@ -168,14 +179,7 @@ class Engine:
             with contextlib.suppress(ConnectionError):
                 while data := await reader.read(ipc.READ_BYTES):
                     for message in decoder.feed(data):
-                        if isinstance(message, StepReport):
-                            self._handle_report(message)
-                        elif isinstance(message, Output):
-                            self._dispatch(message)
-                        elif isinstance(message, EngineInfo) and not ready.done():
-                            ready.set_result(message)
-                        elif isinstance(message, StartupError) and not ready.done():
-                            ready.set_exception(message)
+                        self._handle(message, ready)
         finally:
             self.stopped.set()
             self._writer.close()
@@ -184,6 +188,33 @@ class Engine:
                 message = await self._describe_death()
                 if not ready.done():  # the caller may have been cancelled meanwhile
                     ready.set_exception(StartupError(message))
+
+    def _handle(self, message: object, ready: "asyncio.Future[EngineInfo]") -> None:
+        match message:
+            case StepReport():
+                self._handle_report(message)
+            case Heartbeat():
+                if self._silent_seconds >= _MAX_SILENCE_SECONDS:
+                    _log.warning("The engine responds again.")
+                self._silent_seconds = 0
+            case Failure():
+                self._dispatch(message)
+            case logging.LogRecord():
+                if (logger := logging.getLogger(message.name)).isEnabledFor(message.levelno):
+                    logger.handle(message)
+            case EngineInfo() if not ready.done():
+                ready.set_result(message)
+            case StartupError() if not ready.done():
+                ready.set_exception(message)
+
+    async def _count_silence(self) -> None:
+        """This counts ticks, not the clock's time, so a pause of this process is not taken for a hang."""
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            was_healthy = self.problem is None
+            self._silent_seconds += HEARTBEAT_SECONDS
+            if was_healthy and self.problem:
+                _log.error("%s", self.problem)
 
     async def _describe_death(self) -> str:
         try:
@@ -201,12 +232,12 @@ class Engine:
         self.stats = report.stats
         for observer in self.observers:
             observer(report)
-        for updates in (report.admissions, report.progress, report.outputs):
+        for updates in (report.admissions, report.progress, report.outputs, report.failures):
             for update in updates:
                 self._dispatch(update)
 
     def _dispatch(self, update: _Update) -> None:
         if queue := self._queues.get(update.request_id):
             queue.put_nowait(update)
-            if isinstance(update, Output) and update.finish_reason:
+            if isinstance(update, Failure) or (isinstance(update, Output) and update.finish_reason):
                 del self._queues[update.request_id]

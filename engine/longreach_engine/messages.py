@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 from longreach_engine.config import PAGE_SIZE
-from longreach_engine.errors import RequestError
+from longreach_engine.errors import EngineError, RequestError
 from longreach_engine.positions.tiers import Tiers
 
 MAX_LOGPROBS = 20
 MAX_KEEP_SECONDS = 24 * 3600
+HEARTBEAT_SECONDS = 1
 
-FinishReason = Literal["stop", "length", "error"]
+FinishReason = Literal["stop", "length"]
 MissCause = Literal["new", "evicted", "tier", "scoring"]
 
 
@@ -64,7 +65,7 @@ class Sampling:
     # Report each token's logprob, and this many of the likeliest tokens. Prompt logprobs bypass the cache.
     logprobs: int | None = _number(None, Bounds(int, 0, MAX_LOGPROBS), http=False)
     prompt_logprobs: int | None = _number(None, Bounds(int, 0, MAX_LOGPROBS), http=False)
-    priority: int = _number(0, Bounds(int))  # the lower is admitted first, and preempted last
+    priority: int = _number(0, Bounds(int))  # the lower runs first, and preempts the higher
     keep_seconds: float = _number(0, Bounds(float, 0, MAX_KEEP_SECONDS), http=False)  # pin the prompt's pages
 
     def __post_init__(self) -> None:
@@ -100,7 +101,7 @@ class Request:
     id: int
     prompt: "array[int]"
     sampling: Sampling
-    namespace: tuple[str, ...] = ()  # requests share cached pages only within one namespace
+    namespace: tuple[str, ...] = ()  # cached pages are shared only within one; it begins with the tenant
 
 
 @dataclass(frozen=True)
@@ -128,6 +129,19 @@ class Output:
     rope_scale: float  # the RoPE scaling factor under which this token was computed
     prompt_logprobs: tuple[Logprobs, ...] = ()  # on the first output: for each prompt token but the first
     kept_tokens: int = 0  # how much of the prompt is pinned for `keep_seconds`
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The end of a request that could not be finished."""
+
+    request_id: int
+    error: EngineError
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    """The engine is idle, or is getting on with its steps."""
 
 
 @dataclass(frozen=True)
@@ -170,6 +184,7 @@ class StepReport:
     """One step's outputs and statistics."""
 
     outputs: list[Output] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
     progress: list[Progress] = field(default_factory=list)
     admissions: list[Admission] = field(default_factory=list)
     preemptions: int = 0

@@ -81,9 +81,10 @@ class SampledToken:
 
 @dataclass(frozen=True)
 class StepResult:
-    sampled: dict[ChunkKey, SampledToken | None]  # None where the logits were not finite
+    sampled: dict[ChunkKey, SampledToken | None]  # None for any chunk whose results were not finite
     seconds: float  # how long the step took
     prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)  # by request id
+    errors: dict[int, Exception] = field(default_factory=dict)  # what a request's chunks raised
 
 
 class PageStorage(Protocol):

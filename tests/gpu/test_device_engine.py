@@ -36,7 +36,7 @@ def test_mixed_tiers_cache_hits_and_a_tier_boundary_match_transformers(small):
 
 def test_each_decode_is_launched_once_and_before_the_scheduler_plans_it(small, monkeypatch):
     driver, fed_on_device = load(small, rope="none"), []
-    graphs, forward = driver.core.runner.graphs, driver.core.runner.graphs.forward
+    graphs, forward = driver.core.runner.inner.graphs, driver.core.runner.inner.graphs.forward
 
     def recording_forward(plan, device_tokens):
         fed_on_device.append(device_tokens is not None)
@@ -68,7 +68,7 @@ def test_async_scheduling_changes_no_reply_through_stops_aborts_arrivals_and_pre
         rng = random.Random(0)
         driver = load(small, max_context=128, kv_memory=3 * PAGE_BYTES, rope="none")
         if not async_scheduling:
-            driver.core.runner.graphs = None
+            driver.core.runner.inner.graphs = None
         for step in range(24):
             if step in (0, 1, 2, 9, 15):
                 stops = frozenset(rng.sample(range(400), 60 if step in (1, 9) else 0))

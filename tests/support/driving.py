@@ -11,6 +11,7 @@ from longreach_engine import EngineConfig, Sampling
 from longreach_engine.cache.levels import LowerLevels
 from longreach_engine.cache.prefix import PrefixCache
 from longreach_engine.messages import Request
+from longreach_engine.sampling.grammars import GrammarCompiler
 from longreach_engine.startup.core import load_core
 from support.models import LIMIT
 
@@ -32,7 +33,7 @@ def bare_cache(pages, identity, digest=None):
 class Driver:
     def __init__(self, core):
         self.core, self.reports, self.outputs = core, [], defaultdict(list)
-        self._ids = count()
+        self.errors, self._ids = {}, count()
 
     @classmethod
     def load(cls, model, **settings):
@@ -41,13 +42,15 @@ class Driver:
     def add(self, prompt, max_tokens=8, namespace=(), **sampling):
         request = next(self._ids)
         sampling = Sampling(max_tokens, **{"seed": 1, "ignore_eos": True, "logprobs": 5} | sampling)
-        self.core.scheduler.add(Request(request, array("i", prompt), sampling, namespace))
+        matcher = sampling.grammar and GrammarCompiler(self.core.info).matcher(sampling.grammar, namespace)
+        self.core.scheduler.add(Request(request, array("i", prompt), sampling, namespace), matcher)
         return request
 
     def step(self):
         self.reports.append(self.core.step())
         for output in self.reports[-1].outputs:
             self.outputs[output.request_id].append(output)
+        self.errors |= {failure.request_id: failure.error for failure in self.reports[-1].failures}
 
     def finish(self):
         for _ in range(20_000):

@@ -22,6 +22,7 @@ from longreach_engine.sampling.logits import process_logits
 from longreach_engine.sampling.sampler import sample
 from longreach_engine.startup.core import load_core
 from longreach_engine.system import ipc
+from longreach_engine.worker.connection import ClientConnection
 from longreach_engine.worker.loop import EngineLoop
 from longreach_server.app import create_server
 from longreach_server.service import Service
@@ -80,8 +81,7 @@ class ThreadEngine(Engine):
     def _start_worker(self, connection):
         connection = connection.dup()
 
-        def send(message):
-            connection.sendall(ipc.encode(message))
+        client = ClientConnection(connection)
 
         def receive():
             decoder = ipc.MessageDecoder()
@@ -93,8 +93,9 @@ class ThreadEngine(Engine):
 
         def work():
             with connection, suppress(ConnectionError):
-                send(self._core.info)
-                EngineLoop(self._core, self._inbox, send).run()
+                client.send(self._core.info)
+                client.start_heartbeats(step_time=0)
+                EngineLoop(self._core, self._inbox, client).run()
 
         threading.Thread(target=receive, daemon=True).start()
         worker = _WorkerThread(target=work, daemon=True)

@@ -8,6 +8,7 @@ So a page is always evicted before its parent, and a stored parent id never goes
 import json
 import secrets
 from array import array
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -68,9 +69,6 @@ class PrefixCache:
             table.hashes.append(self._digest(parent + table.page_tokens(index)))
         return table.hashes
 
-    def reusable_hashes(self, table: PageTable) -> list[bytes]:
-        return self.hashes(table)[: table.reusable]
-
     def match(self, table: PageTable) -> list[int]:
         """The pages of the longest cached prefix."""
         hits: list[int] = []
@@ -81,9 +79,21 @@ class PrefixCache:
             hits.append(page)
         return hits
 
+    def count_cached(self, table: PageTable, at_most: int, where: Callable[[int], bool] | None = None) -> int:
+        """How many leading pages are cached, by bisection on hashes alone.
+
+        With `where`, only such pages count. If it holds for a page, it must hold for the page's parent.
+        """
+
+        def is_missing(page_hash: bytes) -> bool:
+            page = self._page_by_hash.get(page_hash)
+            return page is None or (where is not None and not where(page))
+
+        return bisect_left(self.hashes(table), True, hi=at_most, key=is_missing)
+
     def count_evicted(self, table: PageTable, first: int) -> int:
         """How many pages from index `first` on would have hit in a larger cache."""
-        hashes = self.reusable_hashes(table)[first:]
+        hashes = self.hashes(table)[first : table.reusable]
         return sum(1 for _ in takewhile(self._evicted_hashes.__contains__, hashes))
 
     def allocate(self, table: PageTable, hits: list[int]) -> bool:

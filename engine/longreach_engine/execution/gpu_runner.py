@@ -8,6 +8,7 @@ it lies past the end of its sequence, and the stream orders any later write to t
 
 import time
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from longreach_engine.config import PAGE_SIZE
 from longreach_engine.execution.cuda_graphs import DecodeGraphs
-from longreach_engine.execution.runner import build_batch
+from longreach_engine.execution.runner import build_batch, non_finite_chunks, run_decoder
 from longreach_engine.kernels.gpu.kv_cache import TritonKVCache
 from longreach_engine.kernels.gpu.sampling import PendingSamples, sample
 from longreach_engine.kernels.gpu.transfer import download, upload
@@ -32,12 +33,20 @@ from longreach_engine.sampling.scoring import score_prompts
 class _InFlightBatch:
     """A forward pass and its sampling, queued on the device."""
 
-    sampled_chunks: list[Chunk]
-    samples: PendingSamples
+    plan: Plan
+    samples: PendingSamples | None
+    wait_for_checksums: Callable[[], list[list[float]]] | None
     prompt_logprobs: dict[int, list[Logprobs]]
 
+    @property
+    def sampled_chunks(self) -> list[Chunk]:
+        return [chunk for chunk in self.plan if chunk.sampling]
+
     def wait(self) -> dict[ChunkKey, SampledToken | None]:
-        return dict(zip((chunk.key for chunk in self.sampled_chunks), self.samples.wait(), strict=True))
+        tokens = self.samples.wait() if self.samples else []
+        checksums = self.wait_for_checksums()[0] if self.wait_for_checksums else []
+        sampled = dict(zip((chunk.key for chunk in self.sampled_chunks), tokens, strict=True))
+        return sampled | non_finite_chunks(self.plan, checksums)
 
 
 @dataclass
@@ -61,24 +70,22 @@ class GPURunner:
             self._ahead = self._launch_next_decodes(plan, in_flight)
 
         results = {key: token for batch in in_flight for key, token in batch.wait().items()}
-        sampled = {chunk.key: results[chunk.key] for chunk in plan if chunk.sampling}
+        sampled = {chunk.key: results[chunk.key] for chunk in plan if chunk.key in results}
         prompt_logprobs = in_flight[-1].prompt_logprobs if remaining else {}
         return StepResult(sampled, time.perf_counter() - started, prompt_logprobs)
 
     def _launch(self, plan: Plan, device_tokens: Tensor | None = None) -> _InFlightBatch:
+        samples = wait_for_checksums = None
         if self.graphs and _is_decode_only(plan):
             logits = self.graphs.forward(plan, device_tokens)
         else:
-            logits = self.decoder.forward(self.kv_cache.bind(build_batch(plan, self.rotary_embedding)))
+            context = self.kv_cache.bind(build_batch(plan, self.rotary_embedding))
+            logits, checksums = run_decoder(self.decoder, context, plan)
+            wait_for_checksums = download([checksums]) if len(checksums) else None
         prompt_logprobs, logits = score_prompts(plan, logits)
         if metadata := [chunk.sampling for chunk in plan if chunk.sampling]:
             samples = sample(process_logits(logits, metadata), logits, metadata)
-        else:
-            # There is nothing to copy back, but waiting for an empty copy makes the step's time true.
-            no_tokens = logits.flatten().int()
-            wait_for_device = download([no_tokens])
-            samples = PendingSamples(no_tokens, lambda: wait_for_device()[0])
-        return _InFlightBatch([chunk for chunk in plan if chunk.sampling], samples, prompt_logprobs)
+        return _InFlightBatch(plan, samples, wait_for_checksums, prompt_logprobs)
 
     def _launch_next_decodes(self, plan: Plan, in_flight: list[_InFlightBatch]) -> _InFlightBatch | None:
         decodes = [_next_decode(chunk) for chunk in plan if chunk.next_sampling]
@@ -89,7 +96,7 @@ class GPURunner:
         (rows,) = upload(
             [np.array([row_of_request[chunk.request_id] for chunk in decodes])], self.kv_cache.device
         )
-        sampled_tokens = torch.cat([batch.samples.tokens for batch in in_flight])
+        sampled_tokens = torch.cat([batch.samples.tokens for batch in in_flight if batch.samples])
         return self._launch(decodes, sampled_tokens[rows])
 
 

@@ -34,11 +34,18 @@ class Decoder(Generic[Activations]):
 
     def forward(self, context: ForwardContext[Activations]) -> Tensor:
         """Write the KV of the batch's tokens, and return [rows that need logits, vocabulary size]."""
+        return self.finish(self.begin(context), context)
+
+    def begin(self, context: ForwardContext[Activations]) -> Activations:
+        """All but the last block. These are the last hidden states that every row has."""
         hidden = self.embedding.forward(context.tokens)
-        for block in self.blocks:
-            # Once the last block has written its KV, only the rows that need logits matter.
-            hidden = block.forward(hidden, context, logits_rows_only=block is self.blocks[-1])
-        return self.lm_head.forward(hidden)
+        for block in self.blocks[:-1]:
+            hidden = block.forward(hidden, context, logits_rows_only=False)
+        return hidden
+
+    def finish(self, hidden: Activations, context: ForwardContext[Activations]) -> Tensor:
+        """Once the last block has written its KV, only the rows that need logits matter."""
+        return self.lm_head.forward(self.blocks[-1].forward(hidden, context, logits_rows_only=True))
 
 
 def load_decoder(loader: WeightLoader[Activations]) -> Decoder[Activations]:

@@ -10,12 +10,14 @@ from longreach_engine.config import PAGE_SIZE, ModelShape
 from longreach_engine.execution.runner import ModelRunner
 from longreach_engine.kernels.batch import AttentionMetadata, Batch
 from longreach_engine.kernels.interface import ForwardContext, KVCache
+from longreach_engine.messages import Sampling
 from longreach_engine.model.decoder import Decoder
 from longreach_engine.parallel.context_parallel import ContextParallelForward, expand_page_table
 from longreach_engine.parallel.pages import DistributedPages
-from longreach_engine.plan import Chunk, Plan, StepResult
+from longreach_engine.plan import Chunk, Plan, SamplingMetadata, StepResult
 from longreach_engine.system.process_groups import ParallelState, ProcessGroup
 
+_GREEDY = SamplingMetadata(Sampling(temperature=0), seed=0)
 _HEADER_LENGTH = 4  # a batch's numbers of rows, chunks, page table entries and RoPE configs
 
 
@@ -84,7 +86,10 @@ class _LeaderRunner:
     def run(self, plan: Plan) -> StepResult:
         if not plan:
             return self.runner.run(plan)
-        result = self.runner.run([expand_page_table(chunk, self.parallel.cp_group.size) for chunk in plan])
+        if (shards := self.parallel.cp_group.size) > 1:
+            # The leader has only its own rows, so it takes a logit from every chunk to find NaNs.
+            plan = [replace(chunk, sampling=chunk.sampling or _GREEDY) for chunk in plan]
+        result = self.runner.run([expand_page_table(chunk, shards) for chunk in plan])
         # The scheduler publishes pages after this returns, so every rank must have written its shard.
         group = self.parallel.batch_group
         group.receive({rank: torch.empty(1) for rank in group.peers})

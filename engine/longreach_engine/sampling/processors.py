@@ -8,6 +8,7 @@ from array import array
 from collections import Counter
 from typing import Protocol
 
+from longreach_engine.errors import GrammarError
 from longreach_engine.messages import Request
 from longreach_engine.plan import LogitsEdits
 
@@ -21,7 +22,7 @@ class GrammarMatcher(Protocol):
 
     def is_stopped(self) -> bool: ...
 
-    def is_error(self) -> bool: ...
+    def get_error(self) -> str: ...
 
 
 class LogitsProcessors:
@@ -46,10 +47,6 @@ class LogitsProcessors:
         return self._matcher is not None and self._matcher.is_stopped()
 
     @property
-    def grammar_failed(self) -> bool:
-        return self._matcher is not None and self._matcher.is_error()
-
-    @property
     def _banned(self) -> frozenset[int]:
         return self._stop_tokens if self._generated < self._params.min_tokens else frozenset()
 
@@ -59,6 +56,7 @@ class LogitsProcessors:
             return None
         biases = self._biases | dict.fromkeys(self._banned, -math.inf)
         bitmask = self._matcher.compute_bitmask() if self._matcher else None
+        self._check_grammar()
         return LogitsEdits(self._repeated_array[:], array("i", biases), array("f", biases.values()), bitmask)
 
     def accept(self, token: int) -> None:
@@ -74,3 +72,11 @@ class LogitsProcessors:
             self._repeated_array.append(token)
         if self._matcher:
             self._matcher.consume_token(token)
+            self._check_grammar()
+
+    def _check_grammar(self) -> None:
+        if self._matcher and (error := self._matcher.get_error()):
+            cause = error.strip().partition("\n")[0][:200]
+            raise GrammarError(
+                f"The grammar or schema is invalid, endless, or too complex to follow: {cause}"
+            )

@@ -1,12 +1,14 @@
 """The scheduler. It has no prefill or decode phase: each step computes some of each sequence's missing KV."""
 
+import logging
 from dataclasses import replace
 from itertools import count
 
 from longreach_engine.cache.prefix import PrefixCache
 from longreach_engine.config import EngineConfig
-from longreach_engine.messages import EngineInfo, FinishReason, Output, Progress, Request, StepReport
-from longreach_engine.plan import Plan, SampledToken, StepResult
+from longreach_engine.errors import EngineError
+from longreach_engine.messages import EngineInfo, Failure, FinishReason, Output, Progress, Request, StepReport
+from longreach_engine.plan import Chunk, Plan, SampledToken, StepResult
 from longreach_engine.sampling.processors import GrammarMatcher, LogitsProcessors
 from longreach_engine.scheduling.budget import allot_tokens
 from longreach_engine.scheduling.cache_stats import admission_stats
@@ -15,9 +17,19 @@ from longreach_engine.scheduling.queues import Queues
 from longreach_engine.scheduling.sequence import PriorityKey, Sequence
 from longreach_engine.scheduling.speculation import Speculator
 
+_log = logging.getLogger(__name__)
+
+
+def describe_failure(request_id: int, error: BaseException) -> Failure:
+    """An unexpected error is logged in full. Its client is told only its type."""
+    if not isinstance(error, EngineError):
+        _log.error("A request failed in the engine.", exc_info=error)
+        error = EngineError(f"The engine failed on this request with {type(error).__name__}; see its log.")
+    return Failure(request_id, error)
+
 
 class Scheduler:
-    """The KV cache always holds one sequence of the limit's length, so the oldest can always finish."""
+    """The KV cache always holds one sequence of the limit's length, so the first can always finish."""
 
     def __init__(
         self, config: EngineConfig, info: EngineInfo, cache: PrefixCache, cost_model: CostModel
@@ -39,13 +51,13 @@ class Scheduler:
         stop_tokens = request.sampling.stop_tokens(self._info.eos_tokens)
         self._sequences[request.id] = sequence = Sequence(
             request,
-            PriorityKey(request.sampling.priority, next(self._arrivals)),
+            PriorityKey(True, request.sampling.priority, next(self._arrivals)),
             tier,
             self._cache.new_page_table(request.prompt[:], tier, request.namespace),
             stop_tokens,
             LogitsProcessors(request, stop_tokens, matcher),
         )
-        self._queues.enqueue(sequence)
+        self._queues.add(sequence)
 
     def remove(self, request_id: int) -> None:
         """Forget a request, wherever it is. It may have finished already."""
@@ -54,28 +66,32 @@ class Scheduler:
 
     def plan(self) -> Plan:
         self._step += 1
-        preemptions = self._queues.allocate_slots()
+        self._queues.allocate_slots(self._step)
         admitted = self._queues.admit(self._step)
         admissions = [admission_stats(sequence, self._cache, self._cost_model) for sequence in admitted]
-        self._report = StepReport(admissions=admissions, preemptions=preemptions)
-        chunks = self._speculator.chunks(allot_tokens(self._queues.ready, self._cost_model, self._step))
+        self._report = StepReport(admissions=admissions, preemptions=self._queues.take_preemptions())
+        counts = allot_tokens(self._queues.ready, self._cost_model, self._step)
+        chunks = self._speculator.chunks(counts, self._fail)
         # Decodes go first, sorted by page table, so that those with a shared prefix are adjacent.
         return sorted(chunks, key=lambda chunk: (len(chunk.tokens) > 1, chunk.pages))
 
     def advance(self, plan: Plan, result: StepResult) -> StepReport:
-        if any(len(chunk.tokens) > 1 for chunk in plan):
+        if not result.errors and any(len(chunk.tokens) > 1 for chunk in plan):
             self._cost_model.observe(plan, result.seconds)
+        self._queues.age(result.seconds)
         outputs, progress, tier_changes, accepted_draft_tokens = [], [], 0, 0
         for chunk in plan:
             sequence = self._sequences.get(chunk.request_id)
             if not sequence or (chunk.is_draft and not sequence.accepts_draft(chunk)):
                 continue
             accepted_draft_tokens += chunk.is_draft
-            self._queues.mark_computed(sequence, len(chunk.tokens))
-            if chunk.scoring:
-                sequence.prompt_logprobs[chunk.start :] = result.prompt_logprobs[chunk.request_id]
-            if chunk.sampling:
-                outputs.append(self._append_token(sequence, result.sampled[chunk.key]))
+            try:
+                sampled = self._take_result(sequence, chunk, result)
+            except Exception as error:
+                self._fail(sequence, error)
+                continue
+            if sampled:
+                outputs.append(self._append_token(sequence, sampled))
                 tier_changes += sequence.tier != chunk.tier
             elif not sequence.generated:
                 progress.append(Progress(chunk.request_id, sequence.computed, sequence.cached_tokens))
@@ -90,23 +106,41 @@ class Scheduler:
             stats=self._queues.stats,
         )
 
-    def _append_token(self, sequence: Sequence, sampled: SampledToken | None) -> Output:
+    def _take_result(self, sequence: Sequence, chunk: Chunk, result: StepResult) -> SampledToken | None:
+        """A chunk's KV enters the cache only if nothing went wrong, since one NaN spoils its neighbours."""
+        if chunk.request_id in result.errors:
+            raise result.errors[chunk.request_id]
+        if chunk.key in result.sampled and result.sampled[chunk.key] is None:
+            raise EngineError(
+                f"The model computed NaN or infinity within the first {chunk.start + len(chunk.tokens)} "
+                f"tokens, or no token was allowed. It runs in {self._info.dtype}; a wider --dtype may help."
+            )
+        sampled = result.sampled[chunk.key] if chunk.sampling else None
+        if sampled:
+            sequence.processors.accept(sampled.token)
+        if chunk.scoring:
+            sequence.prompt_logprobs[chunk.start :] = result.prompt_logprobs[chunk.request_id]
+        self._queues.mark_computed(sequence, len(chunk.tokens))
+        return sampled
+
+    def _fail(self, sequence: Sequence, error: Exception) -> None:
+        sequence.computed = 0  # so that the page it was writing is not kept for partial hits
+        self.remove(sequence.request.id)
+        self._report.failures.append(describe_failure(sequence.request.id, error))
+
+    def _append_token(self, sequence: Sequence, sampled: SampledToken) -> Output:
         request, rope_scale = sequence.request, self._tiers.scale(sequence.tier)
-        finish_reason: FinishReason | None = "error"
         if request.sampling.keep_seconds and not sequence.generated:
             sequence.pinned_tokens = self._cache.pin(sequence.page_table, request.sampling.keep_seconds)
-        if sampled:
-            sequence.page_table.tokens.append(sampled.token)
-            sequence.processors.accept(sampled.token)
-            finish_reason = self._finish_reason(sequence, sampled.token)
-        if finish_reason:
+        sequence.page_table.tokens.append(sampled.token)
+        if finish_reason := self._finish_reason(sequence, sampled.token):
             self.remove(request.id)
         elif (tier := self._tiers.of(sequence.length)) != sequence.tier:
             self._restart_in_tier(sequence, tier)
         return Output(
             request.id,
-            sampled.token if sampled else -1,
-            sampled.logprobs if sampled else None,
+            sampled.token,
+            sampled.logprobs,
             finish_reason,
             sequence.cached_tokens,
             rope_scale,
@@ -116,15 +150,12 @@ class Scheduler:
 
     def _restart_in_tier(self, sequence: Sequence, tier: int) -> None:
         """All of a sequence's KV depends on its RoPE scale, so it is recomputed, as after a preemption."""
-        self._queues.remove(sequence)
+        self._queues.release(sequence)
         sequence.tier = tier
         tokens, namespace = sequence.page_table.tokens, sequence.request.namespace
         sequence.page_table = self._cache.new_page_table(tokens, tier, namespace)
-        self._queues.requeue(sequence)
 
     def _finish_reason(self, sequence: Sequence, token: int) -> FinishReason | None:
-        if sequence.processors.grammar_failed:
-            return "error"
         if token in sequence.stop_tokens or sequence.processors.grammar_complete:
             return "stop"
         return "length" if sequence.tokens_left(self._info.limit) == 0 else None

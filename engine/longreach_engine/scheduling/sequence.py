@@ -1,5 +1,6 @@
 """A request's state inside the engine."""
 
+import math
 import secrets
 import time
 from array import array
@@ -15,8 +16,9 @@ from longreach_engine.scheduling.ngram import NgramProposer
 
 
 class PriorityKey(NamedTuple):
-    """The lower key is admitted first and preempted last."""
+    """Within a tenant, the lower key is admitted first and preempted last."""
 
+    not_overdue: bool  # False once the sequence has waited too long
     priority: int
     arrival: int
 
@@ -37,13 +39,35 @@ class Sequence:
     pinned_tokens: int = 0  # for the request's `keep_seconds`
     admitted_step: int = 0  # the step at which it last got its pages
     last_turn: int = 0  # the step at which it was admitted, or last had its round-robin turn at prefill
-    awaited_hash: bytes | None = None  # of a page that another sequence is about to write
+    waited_seconds: float = 0.0  # in the waiting queue, while it was the oldest sequence
+    share: float = math.inf  # of the engine that its tenant needs to run it (`ranking.py`)
+    share_since: int = 0  # the step at which that last shrank
     arrival_time: float = field(default_factory=time.monotonic)
     default_seed: int = field(default_factory=lambda: secrets.randbits(63))
 
     @property
     def length(self) -> int:
         return len(self.page_table.tokens)
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self.page_table.pages)
+
+    @property
+    def tenant(self) -> str:
+        return self.request.namespace[0] if self.request.namespace else ""
+
+    @property
+    def public_priority(self) -> int:
+        """As other tenants see it: a tenant may give way to them, but cannot put itself first."""
+        return max(self.priority_key.priority, 0)
+
+    @property
+    def reusable_pages(self) -> int:
+        """How many full pages a hit may cover. The cache holds no logits."""
+        if self.needs_prompt_logprobs:
+            return len(self.prompt_logprobs) // self.page_table.page_size
+        return self.page_table.reusable
 
     @property
     def cached_tokens(self) -> int:

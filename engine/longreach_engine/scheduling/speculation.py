@@ -4,6 +4,8 @@ A draft token runs as an ordinary decode, before it has been sampled. It is acce
 token is then sampled, with the seed that it would have had anyway. So speculation changes no reply.
 """
 
+from collections.abc import Callable
+
 from longreach_engine.cache.prefix import PrefixCache
 from longreach_engine.config import EngineConfig
 from longreach_engine.messages import EngineInfo
@@ -23,7 +25,7 @@ class Speculator:
         self._config, self._info, self._cache, self._cost_model = config, info, cache, cost_model
         self._decodes_in_flight = False  # whether the runner may have started this step's decodes already
 
-    def chunks(self, counts: dict[Sequence, int]) -> list[Chunk]:
+    def chunks(self, counts: dict[Sequence, int], fail: Callable[[Sequence, Exception], None]) -> list[Chunk]:
         """A chunk of that many tokens for each sequence, followed by its draft chunks."""
         drafts = self._propose(list(counts))
         # Drafts cannot join decodes in flight. They wait for the next step, so that must not start early.
@@ -35,7 +37,10 @@ class Speculator:
             proposed = drafts.get(sequence, [])
             draft_tokens = proposed[: self._reserve_lookahead_slots(sequence, len(proposed))]
             decode_follows = start_next_early and self._reserve_lookahead_slots(sequence, 1) > 0
-            chunks += [sequence.chunk(count, decode_follows), *sequence.draft_chunks(draft_tokens)]
+            try:
+                chunks += [sequence.chunk(count, decode_follows), *sequence.draft_chunks(draft_tokens)]
+            except Exception as error:  # from its logits processors
+                fail(sequence, error)
         self._decodes_in_flight = any(chunk.next_sampling for chunk in chunks)
         return chunks
 

@@ -2,6 +2,8 @@
 
 from longreach_engine.config import EngineConfig
 from longreach_engine.core import EngineCore
+from longreach_engine.execution.isolation import IsolatingRunner
+from longreach_engine.execution.runner import ModelRunner
 from longreach_engine.parallel.steps import leader_runner
 from longreach_engine.scheduling.cost_model import CostModel
 from longreach_engine.scheduling.scheduler import Scheduler
@@ -16,7 +18,9 @@ def load_core(config: EngineConfig, parallel: ParallelState = SINGLE_RANK) -> En
 
 def build_core(config: EngineConfig, model: LoadedModel, parallel: ParallelState = SINGLE_RANK) -> EngineCore:
     backend = model.backend
-    runner = leader_runner(model.runner, model.shape, parallel) if config.ranks > 1 else model.runner
+    runner: ModelRunner = IsolatingRunner(model.runner)
+    if config.ranks > 1:  # an exception would leave the ranks in different collectives, so it stops them
+        runner = leader_runner(model.runner, model.shape, parallel)
     cache = build_cache(config, model.info, runner.kv_cache.pages, model.weights_digest)
     sharded_kv = config.context_parallel > 1  # then chunks of whole pages give every rank equal work
     cost_model = CostModel(

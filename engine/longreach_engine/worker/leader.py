@@ -1,11 +1,11 @@
 """The engine's process, and rank 0. `Engine` starts it as `python -m longreach_engine.worker.leader FD`."""
 
 import gc
+import logging
 import os
 import socket
 import sys
 import threading
-import traceback
 from contextlib import ExitStack, suppress
 from queue import SimpleQueue
 
@@ -13,6 +13,9 @@ from longreach_engine.config import FLUSH_SECONDS, EngineConfig
 from longreach_engine.errors import StartupError
 from longreach_engine.system import host, ipc
 from longreach_engine.system.processes import ignore_stop_signals
+from longreach_engine.worker.connection import ClientConnection
+
+_log = logging.getLogger("longreach_engine.worker.leader")  # `__name__` is "__main__"
 
 
 def _receive_messages(client: socket.socket, inbox: "SimpleQueue[object]", cleanup: ExitStack) -> None:
@@ -26,7 +29,7 @@ def _receive_messages(client: socket.socket, inbox: "SimpleQueue[object]", clean
         try:
             cleanup.close()
         except Exception:
-            traceback.print_exc()
+            _log.exception("The engine failed to shut down cleanly.")
         finally:
             os._exit(0)
 
@@ -35,12 +38,13 @@ def serve(client: socket.socket) -> None:
     inbox: SimpleQueue[object] = SimpleQueue()
     cleanup, ready = ExitStack(), threading.Event()
 
-    def send(message: object) -> None:
-        client.sendall(ipc.encode(message))
+    connection = ClientConnection(client)
+    connection.forward_logs()
+    send = connection.send
 
     def report_error(message: str) -> None:
         if ready.is_set():
-            print(f"longreach: {message}", file=sys.stderr)
+            _log.error("%s", message)
         else:
             send(StartupError(message))
 
@@ -65,12 +69,16 @@ def serve(client: socket.socket) -> None:
             gc.freeze()  # a collection that walked torch's modules would stall a step
             ready.set()
             send(core.info)
+            connection.start_heartbeats(config.step_time)
             with suppress(ConnectionError):
-                EngineLoop(core, inbox, send).run()
+                EngineLoop(core, inbox, connection).run()
             threading.Event().wait()  # the client has gone, and `_receive_messages` exits the process
     except StartupError as error:
         send(error)
         cleanup.close()
+    except Exception:
+        _log.exception("The engine failed.")
+        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -1,21 +1,19 @@
 """The engine's busy loop: run a step, then handle the client's messages."""
 
 import contextlib
-import logging
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
 from longreach_engine.core import EngineCore
-from longreach_engine.messages import Abort, Output, Request, Sampling
+from longreach_engine.messages import Abort, Request, Sampling
 from longreach_engine.sampling.grammars import GrammarCompiler
 from longreach_engine.sampling.processors import GrammarMatcher
+from longreach_engine.scheduling.scheduler import describe_failure
+from longreach_engine.worker.connection import ClientConnection
 
 _IDLE_AFTER_SECONDS = 0.05  # another request often follows a reply at once, so idle work waits this long
 _REFRESH_SECONDS = 1  # how often an idle engine looks for changes in the cache's lower levels
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -26,18 +24,18 @@ class _GrammarReady:
 class EngineLoop:
     """A request with a grammar reaches the scheduler only once a thread has compiled that grammar."""
 
-    def __init__(
-        self, core: EngineCore, inbox: "SimpleQueue[object]", send: Callable[[object], None]
-    ) -> None:
-        self._core, self._inbox, self._send = core, inbox, send
+    def __init__(self, core: EngineCore, inbox: "SimpleQueue[object]", client: ClientConnection) -> None:
+        self._core, self._inbox, self._client = core, inbox, client
         self._grammars, self._grammar_threads = GrammarCompiler(core.info), ThreadPoolExecutor(2)
         self._compiling: dict[int, Future[GrammarMatcher]] = {}  # by request id
 
     def run(self) -> None:
         """Loop for ever. The first step is empty, and only reports what the cache starts with."""
         while True:
-            self._send(report := self._core.step())
+            self._client.set_busy(True)
+            self._client.send(report := self._core.step())
             if self._core.scheduler.idle:
+                self._client.set_busy(False)
                 self._handle(self._wait_for_message(report.stats.level_bytes))
             while not self._inbox.empty():
                 self._handle(self._inbox.get())
@@ -69,8 +67,7 @@ class EngineLoop:
             case _GrammarReady(request) if request.id in self._compiling:
                 job = self._compiling.pop(request.id)
                 if error := job.exception():
-                    _log.error("Grammars cannot run on this model: %s", error)
-                    self._send(Output(request.id, -1, None, "error", cached_tokens=0, rope_scale=1.0))
+                    self._client.send(describe_failure(request.id, error))
                 else:
                     scheduler.add(request, job.result())
             case Abort():

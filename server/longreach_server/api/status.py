@@ -10,8 +10,8 @@ router = APIRouter()
 
 @router.get("/health")
 async def health(context: Context) -> dict[str, str]:
-    if context.service.engine.stopped.is_set():
-        raise HTTPException(503, "The engine has stopped.")
+    if problem := context.service.engine.problem:
+        raise HTTPException(503, problem)
     return {"status": "ok"}
 
 

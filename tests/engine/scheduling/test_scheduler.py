@@ -1,88 +1,15 @@
-"""The scheduler, with a fake model whose next token depends on everything in the sequence's slots."""
+"""The scheduler: chunked prefill, shared prefixes, stopping and speculation."""
 
 import random
-import zlib
-from array import array
-from pathlib import Path
 
 import pytest
 
-from longreach_engine import EngineConfig, EngineInfo
-from longreach_engine.cache.levels import HostLevel, LowerLevels
-from longreach_engine.cache.prefix import PrefixCache
-from longreach_engine.config import PAGE_SIZE, ModelShape
-from longreach_engine.core import EngineCore
-from longreach_engine.plan import SampledToken, StepResult
+from longreach_engine.cache.levels import HostLevel
+from longreach_engine.config import PAGE_SIZE
 from longreach_engine.positions.tiers import Tiers
-from longreach_engine.scheduling.cost_model import CostModel
 from longreach_engine.scheduling.ngram import NgramProposer
-from longreach_engine.scheduling.scheduler import Scheduler
-from support.driving import Driver
+from support.fake_engine import fake_engine, next_token, steps_until_answered
 from support.models import token_ids
-
-SHAPE = ModelShape(30, 576, 1536, 9, 3, 64, 49152, True)
-RATE = 7e11
-
-
-def next_token(tokens, tier):
-    return zlib.crc32(array("i", [token * 16 + tier for token in tokens])) % 400
-
-
-class FakeModel:
-    def __init__(self, pages, cost_model):
-        self.kv, self.cost_model = array("i", [-1] * pages * PAGE_SIZE), cost_model
-        self.plans, self.seconds, self.poisoned = [], [], set()
-
-    def run(self, plan):
-        samples = {}
-        for chunk in plan:
-            for position, token in enumerate(chunk.tokens, chunk.start):
-                self.kv[chunk.pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE] = (
-                    token * 16 + chunk.tier
-                )
-            if chunk.sampling:
-                past = sum((self.kv[page * PAGE_SIZE :][:PAGE_SIZE] for page in chunk.pages), array("i"))
-                token = zlib.crc32(past[: chunk.start + len(chunk.tokens)]) % 400
-                samples[chunk.key] = None if chunk.request_id in self.poisoned else SampledToken(token)
-        self.plans.append(plan)
-        self.seconds.append(
-            sum(self.cost_model.chunk_cost(chunk.start, len(chunk.tokens)) for chunk in plan) / RATE
-        )
-        return StepResult(samples, self.seconds[-1])
-
-    def fence(self):
-        pass
-
-    def read(self, page):
-        return memoryview(self.kv[page * PAGE_SIZE : (page + 1) * PAGE_SIZE].tobytes())
-
-    def write(self, page, data):
-        self.kv[page * PAGE_SIZE : (page + 1) * PAGE_SIZE] = array("i", bytes(data))
-
-    def copy(self, source, target):
-        self.write(target, self.read(source))
-
-    @property
-    def computed(self):
-        return sum(len(chunk.tokens) for plan in self.plans for chunk in plan)
-
-
-def fake_engine(pages=600, window=2**20, eos=(), levels=(), **settings):
-    config = EngineConfig("fake", **settings)
-    info = EngineInfo(
-        Path(), 400, frozenset(eos), Tiers(window), pages * PAGE_SIZE, pages, "cpu", "float32", "fake"
-    )
-    cost_model = CostModel(SHAPE, 16, config.step_time, config.max_step_tokens or 2048)
-    model = FakeModel(pages, cost_model)
-    cache = PrefixCache(pages, "fake", LowerLevels(model, levels))
-    return Driver(EngineCore(info, Scheduler(config, info, cache, cost_model), model, cache)), model
-
-
-def steps_until_answered(driver, request):
-    start = len(driver.reports)
-    while not driver.outputs[request]:
-        driver.step()
-    return len(driver.reports) - start
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -199,13 +126,6 @@ def test_a_reply_stops_at_eos_or_a_stop_id_unless_told_otherwise():
     assert [output.finish_reason for output in driver.run(prompt, 2, ignore_eos=False)] == ["stop"]
     assert [output.finish_reason for output in driver.run(prompt, 2)] == [None, "length"]
     assert len(driver.run(prompt, 2, stop_token_ids=frozenset([first]))) == 1
-
-
-def test_bad_logits_fail_one_request_alone():
-    driver, model = fake_engine()
-    model.poisoned.add(0)
-    failed, fine = driver.run_together([token_ids(5), token_ids(5, seed=1)])
-    assert ([output.finish_reason for output in failed], len(fine)) == (["error"], 8)
 
 
 def test_the_oldest_reply_does_not_wait_behind_younger_ones_at_a_tiers_edge():

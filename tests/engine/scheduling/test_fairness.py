@@ -1,0 +1,171 @@
+"""Who runs when slots or pages are short: shared pages, tenants, priorities and aging."""
+
+import random
+
+import pytest
+
+from longreach_engine.config import PAGE_SIZE, pages_for
+from longreach_engine.positions.tiers import Tiers
+from longreach_engine.scheduling import queues
+from support.fake_engine import fake_engine, next_token, steps_until_answered
+from support.models import token_ids
+
+A, B = ("a",), ("b",)
+
+
+def run_steps(driver, count):
+    for _ in range(count):
+        driver.step()
+
+
+def test_a_question_on_a_running_document_passes_a_blocked_request():
+    driver, _ = fake_engine(pages=512)
+    document = token_ids(20_000)
+    steps_until_answered(driver, driver.add(document, 600))
+    driver.add(token_ids(400 * PAGE_SIZE, seed=1))
+    driver.step()
+    assert steps_until_answered(driver, driver.add([*document, 7, 7, 7])) == 1
+    assert driver.preemptions == 0
+
+
+@pytest.mark.parametrize("priority", [0, -100])
+@pytest.mark.parametrize(
+    ("requests", "length"),
+    [(40, 5), (5, 10 * PAGE_SIZE - 50), (3, 40 * PAGE_SIZE - 50)],
+    ids=["every slot", "every page", "every page in one request"],
+)
+def test_a_tenant_gets_in_at_once_while_another_holds_everything(requests, length, priority):
+    driver, _ = fake_engine(pages=40, max_running=16)
+    flood = [driver.add(token_ids(length, seed), 45, A, priority=priority) for seed in range(1, requests + 1)]
+    run_steps(driver, 20)
+    assert steps_until_answered(driver, driver.add(token_ids(20), 1, B)) == 1
+    assert driver.preemptions == 1
+    driver.finish()
+    assert all(len(driver.outputs[request]) == 45 for request in flood)
+
+
+def test_two_busy_tenants_split_the_slots_evenly():
+    driver, model = fake_engine(max_running=16)
+    first = [driver.add(token_ids(5, seed), 500, A) for seed in range(40)]
+    run_steps(driver, 5)
+    for seed in range(40):
+        driver.add(token_ids(5, seed), 500, B)
+    run_steps(driver, 5)
+    assert sorted(chunk.request_id in first for chunk in model.plans[-1]) == [False] * 8 + [True] * 8
+
+
+def test_a_tenant_is_charged_once_for_a_prefix_that_its_requests_share():
+    driver, model = fake_engine(pages=64)
+    questions = [driver.add([*token_ids(20 * PAGE_SIZE), seed], 60, A) for seed in range(8)]
+    for seed in range(1, 30):
+        driver.add(token_ids(4 * PAGE_SIZE, seed), 60, B)
+    run_steps(driver, 30)
+    assert {chunk.request_id for chunk in model.plans[-1]} >= set(questions)
+
+
+def test_tenants_whose_requests_never_fit_together_take_turns_without_preempting():
+    driver, _ = fake_engine(pages=20)
+    for seed, namespace in enumerate([A, A, A, B, B, B]):
+        driver.add(token_ids(11 * PAGE_SIZE, seed), 200, namespace)
+    driver.finish()
+    finished = [
+        output.request_id for each in driver.reports for output in each.outputs if output.finish_reason
+    ]
+    assert (finished, driver.preemptions) == ([0, 3, 1, 4, 2, 5], 0)
+
+
+def test_a_tenants_prefill_is_not_buried_under_anothers_shorter_ones():
+    driver, _ = fake_engine(pages=2000)
+    for seed in range(1, 200):
+        driver.add(token_ids(100, seed), 1, A, priority=-1)
+    driver.step()
+    assert steps_until_answered(driver, driver.add(token_ids(110), 1, B)) == 1
+    assert driver.reports[-1].stats.running > 100
+
+
+@pytest.mark.parametrize("namespace", [A, B], ids=["own tenant", "other tenant"])
+def test_an_urgent_request_preempts_one_of_low_priority(namespace):
+    driver, _ = fake_engine(pages=20)
+    slow = driver.add(token_ids(12 * PAGE_SIZE), 400, A, priority=5)
+    steps_until_answered(driver, slow)
+    urgent = driver.add(token_ids(12 * PAGE_SIZE, seed=1), 10, namespace)
+    assert steps_until_answered(driver, urgent) <= 3
+    driver.finish()
+    assert (len(driver.outputs[slow]), driver.preemptions) == (400, 1)
+
+
+def test_nothing_is_preempted_for_a_request_that_would_still_not_fit():
+    driver, _ = fake_engine(pages=20)
+    driver.add(token_ids(12 * PAGE_SIZE), 50)
+    driver.add(token_ids(10, seed=1), 50, priority=5)
+    driver.step()
+    driver.add(token_ids(12 * PAGE_SIZE, seed=2), 1)
+    run_steps(driver, 40)
+    assert driver.preemptions == 0
+
+
+def test_a_request_of_low_priority_ages_and_runs_beside_an_endless_stream(monkeypatch):
+    monkeypatch.setattr(queues, "MAX_WAIT_SECONDS", 3)
+    driver, model = fake_engine(pages=12)
+    low = [driver.add(token_ids(8 * PAGE_SIZE, seed), 1, priority=1000) for seed in (1, 2)]
+    answered_at = {}
+    for seed in range(3, 300):
+        driver.add(token_ids(8 * PAGE_SIZE, seed), 1, priority=-seed)
+        driver.step()
+        for request in low:
+            if driver.outputs[request]:
+                answered_at.setdefault(request, sum(model.seconds))
+    first, second = answered_at.values()
+    assert 3 < first < 4
+    assert 3 < second - first < 4
+
+
+def assert_nothing_that_fits_waits(driver):
+    """A waiting sequence lacks a slot or pages, or a running one is about to write its next page."""
+    cache, state = driver.core.cache, driver.core.scheduler._queues
+    running = state.running
+    if len(running) == state._max_running:
+        return
+    held = {page for sequence in running for page in sequence.page_table.pages}
+    for sequence in set(driver.core.scheduler._sequences.values()) - set(running):
+        tokens, hits = sequence.page_table.tokens, cache.match(sequence.page_table)
+        end = (len(hits) + 1) * PAGE_SIZE
+        awaits_prefix = end < len(tokens) and any(
+            other.page_table.scope == sequence.page_table.scope
+            and other.page_table.tokens[:end] == tokens[:end]
+            for other in running
+        )
+        assert (
+            awaits_prefix
+            or len(held) + pages_for(len(tokens)) - len(held & set(hits)) > cache.allocator.pages
+        )
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_under_random_traffic_everything_ends_and_nothing_that_fits_waits_a_step(seed, monkeypatch):
+    monkeypatch.setattr(queues, "MAX_WAIT_SECONDS", 0.2)
+    rng, tiers = random.Random(seed), Tiers(256)
+    pages = rng.choice([8, 12, 30])
+    settings = {"max_step_tokens": rng.choice([30, 500]), "max_running": rng.choice([3, 64])}
+    driver, model = fake_engine(pages, tiers.window, speculation="none", **settings)
+    run = model.run
+    monkeypatch.setattr(model, "run", lambda plan: assert_nothing_that_fits_waits(driver) or run(plan))
+    documents, asked = [token_ids(400, seed) for seed in range(2)], {}
+    for _ in range(120):
+        if rng.random() < 0.25:
+            prompt = rng.choice(documents)[: rng.randrange(400)] + token_ids(
+                rng.randrange(1, 9), rng.random()
+            )
+            max_tokens, namespace = rng.randrange(1, 60), rng.choice([A, A, ("a", "salt"), B, ("c",)])
+            request = driver.add(prompt, max_tokens, namespace, priority=rng.choice([-1, 0, 0, 1, 9]))
+            asked[request] = prompt, max_tokens
+        driver.step()
+    driver.finish()
+    assert driver.reports[-1].stats.pages_in_use == 0
+    assert driver.preemptions <= 6 * len(asked)  # no thrashing
+    for request, (prompt, max_tokens) in asked.items():
+        tokens = list(prompt)
+        for output in driver.outputs[request]:
+            assert output.token == next_token(tokens, tiers.of(len(tokens)))
+            tokens.append(output.token)
+        assert len(tokens) == len(prompt) + max_tokens
