@@ -97,7 +97,7 @@ class Engine:
 
     def decode_attention_bandwidth(self, context_len: int) -> float:
         """The bytes of KV that one decode's attention reads in a second."""
-        runner = self.core.runner
+        runner = self.core.runner.inner
         kv_cache, shape = runner.kv_cache, runner.kv_cache.shape
         pages = array("i", range(pages_for(context_len)))
         decode = replace(Chunk.dummy(1), start=context_len - 1, pages=pages)

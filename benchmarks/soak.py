@@ -3,6 +3,7 @@
     python benchmarks/soak.py [--seconds 600] [--clients 200] [--model MODEL]
 
 It starts its own server. It fails unless every request is answered or gets 429, and every page is freed.
+Then it runs each flood of floods.py.
 """
 
 import argparse
@@ -17,6 +18,7 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from floods import FLOODS, check_floods
 from harness import SMALL_MODEL, Json, Server, serving
 
 YES_OR_NO = {"type": "json_schema", "json_schema": {"schema": {"enum": ["yes", "no"]}}}
@@ -134,6 +136,7 @@ def main() -> None:
     flags = "--kv-memory", "64MiB", "--max-context", "1024", "--max-queue", str(max_queue)
     with serving(options.model, *flags) as server:
         soak(server, options.clients, options.seconds)
+    check_floods(options.model, options.seconds / 30, list(FLOODS))
 
 
 if __name__ == "__main__":
