@@ -22,3 +22,4 @@ class ModelConfig:
     eos_tokens: frozenset[int]
     # The settings that are read differently than transformers reads them, and their values here.
     corrections: tuple[tuple[str, float | str], ...] = ()
+    ignored_keys: tuple[str, ...] = ()  # of config.json, which transformers does not read either

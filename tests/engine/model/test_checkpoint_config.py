@@ -123,17 +123,15 @@ def test_yarn_still_extends_the_window_beside_dual_chunk_attention(tmp_path: Pat
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_an_unknown_setting_of_attention_or_positions_is_refused_by_name(tmp_path: Path, family: str) -> None:
+def test_a_setting_that_transformers_acts_on_in_every_family_is_refused_by_name(
+    tmp_path: Path, family: str
+) -> None:
     saved = (write_model(tmp_path, family=family) / "config.json").read_text()
     for name, value in {
         "attention_chunk_size": 64,
-        "sparse_attn": {"block": 64},
-        "use_alibi": True,
-        "clip_qkv": 8.0,
-        "rope_ratio": 50,
-        "scale_emb": 12,
+        "kv_sharing_modes": ["none", "shared"],
+        "per_layer_config": {"1": {"rms_norm_eps": 0.1}},
         "is_causal": False,
-        "position_embedding_type": "nope",
         "dual_chunk_attention_config": {"local_size": 8},
     }.items():
         (tmp_path / "config.json").write_text(saved)

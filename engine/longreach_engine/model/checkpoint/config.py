@@ -10,8 +10,12 @@ import transformers
 
 from longreach_engine.config import FULL_ATTENTION, LayerKind, ModelShape, MoEConfig
 from longreach_engine.errors import StartupError
-from longreach_engine.kernels.interface import Activation
-from longreach_engine.model.checkpoint.known_settings import unknown_settings
+from longreach_engine.model.checkpoint.known_settings import (
+    ACTIVATIONS,
+    honoured_keys,
+    ignored_keys,
+    unsupported_keys,
+)
 from longreach_engine.model.checkpoint.rope_settings import merge_rope_scaling, plain_attention_window
 from longreach_engine.model.config import ModelConfig
 from longreach_engine.model.families import FAMILIES, Family
@@ -20,20 +24,6 @@ from longreach_engine.system.jsonfile import read_json
 
 HFConfig = dict[str, Any]  # settings under transformers' names
 
-_ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu"}
-# Settings that change the arithmetic, each with the values that the decoder implements.
-_IMPLEMENTED = {
-    "hidden_act": (None, *_ACTIVATIONS),
-    "hidden_activation": (None, *_ACTIVATIONS),
-    "quantization_config": (None,),
-    "rope_interleaved": (None, False),
-    "attn_logit_softcapping": (None,),
-    "final_logit_softcapping": (None,),
-    "use_bidirectional_attention": (None, False),
-    "is_causal": (None, True),
-    "position_embedding_type": (None, "rope"),
-    "full_attn_mod": (None, 1),
-}
 _SHAPE_FIELDS = {  # transformers' name, and `ModelShape`'s
     "num_hidden_layers": "layers",
     "hidden_size": "hidden_size",
@@ -67,31 +57,34 @@ def read_model_config(folder: Path, rope_base: float | None = None) -> ModelConf
         )
     family = FAMILIES[model_type]
     config_class = getattr(transformers, family.config_class)
-    declared = {each.name for each in fields(config_class)}
-    implemented = _IMPLEMENTED | {"architectures": (None, *([name] for name in family.architectures))}
-    if "sliding_window" not in declared:
-        implemented["sliding_window"] = (None,)
-    for name, values in implemented.items():
-        if saved.get(name) not in values:
-            raise StartupError(f"{path} has {name} = {saved.get(name)!r}, which is not supported.")
-    if unknown := unknown_settings(saved, declared | implemented.keys()):
-        raise StartupError(
-            f"{path} has {unknown[0]} = {saved[unknown[0]]!r}, which {model_type} does not support. "
-            "Remove it from that file to run the model without it."
-        )
+    defaults = {each.name: each.default for each in fields(config_class)}
+    unsupported = unsupported_keys(saved, family, defaults)
+    if not _is_language_model(saved.get("architectures")):
+        unsupported.append("architectures")
+    if unsupported:
+        name = unsupported[0]
+        raise StartupError(f"{path} has {name} = {saved[name]!r}, which is not supported for {model_type}.")
+    ignored = tuple(ignored_keys(saved, family, defaults))
     try:
         saved, corrections = merge_rope_scaling(saved, config_class.default_theta, rope_base)
         parsed = config_class.from_dict(saved)  # fills in defaults, and normalizes older spellings
-        names = declared | {"head_dim", "layer_types"}
+        names = honoured_keys(family)
         hf = {name: value for name in names if (value := getattr(parsed, name, None)) is not None}
         if window := plain_attention_window(saved, hf["max_position_embeddings"]):
             hf["plain_attention_window"] = corrections["window"] = window
-        model = _model_config(model_type, hf, rope_base, _eos_tokens(folder, hf, whole_file))
-        return replace(model, corrections=tuple(sorted(corrections.items())))
+        model = _model_config(model_type, hf, rope_base, read_eos_tokens(folder, hf, whole_file))
+        return replace(model, corrections=tuple(sorted(corrections.items())), ignored_keys=ignored)
     except StartupError:
         raise
     except Exception as error:  # transformers' validators share no narrower base class
         raise StartupError(f"{path} is not a valid config: {' '.join(str(error).split())}") from None
+
+
+def _is_language_model(architectures: object) -> bool:
+    """A classifier or a reward model is not. A model that was saved under FSDP has a prefix."""
+    known = {name for family in FAMILIES.values() for name in family.architectures}
+    names = architectures if isinstance(architectures, list) else [architectures]
+    return all(name is None or str(name).removeprefix("FSDP") in known for name in names)
 
 
 def _text_config(saved: HFConfig) -> HFConfig:
@@ -101,7 +94,7 @@ def _text_config(saved: HFConfig) -> HFConfig:
     inherited = (
         {"quantization_config": saved["quantization_config"]} if "quantization_config" in saved else {}
     )
-    return {"model_type": "gemma3_text", **inherited, **saved.get("text_config", {})}
+    return {"model_type": "gemma3_text", **inherited, **(saved.get("text_config") or {})}
 
 
 def _model_config(
@@ -132,7 +125,7 @@ def _model_config(
         model_type,
         shape,
         rope_configs,
-        activation=_ACTIVATIONS[hf.get("hidden_activation") or hf["hidden_act"]],
+        activation=ACTIVATIONS[hf.get("hidden_activation") or hf["hidden_act"]],
         norm_epsilon=hf["rms_norm_eps"] / residual**2,
         norm_offset=family.norm_offset,
         attention_bias=hf.get("attention_bias", False),
@@ -159,7 +152,7 @@ def _attention_layers(
         plain = read_rope_config(parameters, hf["head_dim"], hf["plain_attention_window"])
         return replace(as_saved, window=plain.window, original_window=plain.original_window)
 
-    slides = _sliding_layers(hf)
+    slides = _sliding_layers(family, hf)
     main = read(rope.get("full_attention", rope) | ({"rope_theta": rope_base} if rope_base else {}))
     if "sliding_attention" in rope:
         other, uses_other = read(rope["sliding_attention"]), slides
@@ -174,11 +167,12 @@ def _attention_layers(
     return [main, other] if any(uses_other) else [main], kinds
 
 
-def _sliding_layers(hf: HFConfig) -> list[bool]:
+def _sliding_layers(family: Family, hf: HFConfig) -> list[bool]:
     sliding_window = hf.get("sliding_window", 0)
     default = "sliding_attention" if sliding_window else "full_attention"
     layer_types = hf.get("layer_types", [default] * hf["num_hidden_layers"])
-    if unknown := set(layer_types) - {"full_attention", default}:
+    allowed = {"full_attention", default} if family.mixed_layers else {default}
+    if unknown := set(layer_types) - allowed:
         raise ValueError(
             f"layer_types has {min(unknown)!r}, which is not supported "
             f"with sliding_window = {sliding_window}."
@@ -196,12 +190,12 @@ def _moe_config(hf: HFConfig) -> MoEConfig | None:
     return MoEConfig(count, top_k, hf["moe_intermediate_size"], layers, hf["norm_topk_prob"])
 
 
-def _eos_tokens(folder: Path, *configs: HFConfig) -> frozenset[int]:
+def read_eos_tokens(folder: Path, *configs: HFConfig) -> frozenset[int]:
     """A chat model's end-of-turn token is often named in generation_config.json alone."""
-    tokens: set[int | None] = set()
+    tokens: list[Any] = []
     for source in (*configs, read_json(folder / "generation_config.json", optional=True)):
         named = source.get("eos_token_id")
-        tokens.update(named if isinstance(named, list) else [named])
+        tokens += named if isinstance(named, list) else [named]
     if not all(isinstance(token, int | None) for token in tokens):
         raise StartupError(f"eos_token_id in {folder} must be token ids, not {tokens}.")
     return frozenset(token for token in tokens if token is not None)

@@ -1,32 +1,76 @@
-"""Finding the settings of `config.json` that another runtime would act on, and that nothing here reads."""
+"""The keys of `config.json`. Each one that transformers reads is honoured, restricted or inert.
 
+A test holds these lists against transformers. A family's own keys are in its row of `families.py`.
+"""
+
+from collections.abc import Mapping
 from typing import Any
 
-# Trainers and converters leave notes of every kind in the file, so a name must have one of these words
-# to count as a setting of the arithmetic or the window.
-_ARITHMETIC_WORDS = {
-    *("attention", "attn", "qk", "qkv", "causal", "window", "chunk", "sliding"),
-    *("rope", "mrope", "nope", "rotary", "alibi", "position", "positions", "yarn", "ntk", "logn"),
-    *("scale", "scaling", "scalar", "multiplier", "clip", "softcap", "softcapping", "logit", "logits"),
+from longreach_engine.kernels.interface import Activation
+from longreach_engine.model.families import Family
+
+ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu"}
+
+_HONOURED = {
+    *("model_type", "architectures", "transformers_weights", "eos_token_id", "tie_word_embeddings"),
+    *("num_hidden_layers", "hidden_size", "intermediate_size", "vocab_size", "rms_norm_eps"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim", "layer_types", "max_position_embeddings"),
+    *("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor"),
+    *("original_max_position_embeddings", "dual_chunk_attention_config"),
 }
-# Such names that are known, though a family's config class may not declare them.
-_KNOWN = {
-    # These are read, here or by transformers.
-    *("rope_theta", "rope_scaling", "rope_local_base_freq", "partial_rotary_factor"),
-    *("original_max_position_embeddings", "sliding_window_pattern", "dual_chunk_attention_config"),
-    # These choose a kernel or apply only in training.
-    *("attn_implementation", "flash_attn", "use_flash_attn", "use_flash_attention", "flash_attention"),
-    *("use_flash_attention_2", "use_memory_efficient_attention", "attn_pdrop", "output_attentions"),
-    # These are left over from another family. What they stand for is checked by itself: `sliding_window`,
-    # or the bias tensors.
-    *("use_sliding_window", "max_window_layers", "attention_bias", "qkv_bias"),
+# These change the arithmetic, unless they are null or have one of the values here.
+_RESTRICTED: dict[str, tuple[object, ...]] = {
+    "is_causal": (True,),
+    "is_encoder_decoder": (False,),
+    "quantization_config": (),
+    "per_layer_config": ({},),
+    "configuration_files": (),
+    # transformers' KV cache acts on these in every family.
+    **dict.fromkeys(("sliding_window", "attention_chunk_size", "kv_sharing_modes"), ()),
+    **dict.fromkeys(("text_config", "decoder", "generator"), ()),
+}
+# The same, for keys that only some families have.
+_RESTRICTED_IN_FAMILY: dict[str, tuple[object, ...]] = {
+    "hidden_act": tuple(ACTIVATIONS),
+    "hidden_activation": tuple(ACTIVATIONS),
+    "attn_logit_softcapping": (),
+    "final_logit_softcapping": (),
+    "use_bidirectional_attention": (False,),
+}
+INERT = {
+    # Bookkeeping. The tokenizer supplies the tokens, and `--dtype` the type.
+    *("transformers_version", "name_or_path", "auto_map", "dtype", "torch_dtype", "bos_token_id"),
+    # Training
+    *("attention_dropout", "embd_pdrop", "resid_pdrop", "initializer_range", "router_aux_loss_coef"),
+    *("gradient_checkpointing", "pretraining_tp", "pad_token_id"),
+    # How transformers computes a result, and what it returns
+    *("attn_implementation", "experts_implementation", "fusion_config", "chunk_size_feed_forward"),
+    *("use_cache", "return_dict", "output_attentions", "output_hidden_states", "output_router_logits"),
+    # Other kinds of model
+    *("id2label", "label2id", "num_labels", "problem_type"),
+    *("num_heads", "mlp_layer_types", "mtp_layer_types"),
+    *("vision_aspect_ratio", "vision_feature_layer", "vision_feature_select_strategy"),
 }
 
 
-def unknown_settings(saved: dict[str, Any], handled: set[str]) -> list[str]:
-    """The names of those that are turned on. A leading underscore marks transformers' own bookkeeping."""
-    return sorted(
-        name
-        for name in saved.keys() - handled - _KNOWN
-        if saved[name] and not name.startswith("_") and _ARITHMETIC_WORDS.intersection(name.split("_"))
-    )
+def honoured_keys(family: Family) -> set[str]:
+    return _HONOURED.union(family.settings)
+
+
+def known_keys(family: Family) -> set[str]:
+    return honoured_keys(family).union(_RESTRICTED, INERT)
+
+
+def unsupported_keys(saved: Mapping[str, Any], family: Family, defaults: Mapping[str, Any]) -> list[str]:
+    """`defaults` has the fields of transformers' config class. A later release may add some."""
+    new_keys = defaults.keys() - known_keys(family)
+    allowed: dict[str, tuple[object, ...]] = {name: (defaults[name],) for name in new_keys}
+    allowed |= {name: values for name, values in _RESTRICTED.items() if name not in family.settings}
+    allowed |= {name: values for name, values in _RESTRICTED_IN_FAMILY.items() if name in family.settings}
+    return sorted(name for name, values in allowed.items() if saved.get(name) not in (None, *values))
+
+
+def ignored_keys(saved: Mapping[str, Any], family: Family, defaults: Mapping[str, Any]) -> list[str]:
+    """Those that transformers does not read either. A leading underscore marks its own bookkeeping."""
+    unknown = saved.keys() - known_keys(family) - defaults.keys()
+    return sorted(name for name in unknown if saved[name] is not None and not name.startswith("_"))
