@@ -3,6 +3,7 @@
 import math
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from longreach_engine.errors import StartupError
@@ -57,8 +58,7 @@ class EngineConfig:
 
     model: Annotated[str, Flag("A Hugging Face name, or a folder.", positional=True)]
     _: KW_ONLY
-    adapter: Annotated[str | None, Flag("The folder of a PEFT adapter to merge.")] = None
-    require_tokenizer: bool = False  # a caller that handles text sets this, to fail before weights download
+    adapter: Annotated[str | None, Flag("A PEFT adapter to merge: a hub name, or a folder.")] = None
 
     # Execution
     device: Annotated[Device, Flag("Where the model runs.")] = "auto"
@@ -144,6 +144,18 @@ def _check_field(name: str, annotation: Any, value: Any) -> None:
     for bound in metadata:
         if isinstance(bound, AtLeast) and value is not None and not bound.minimum <= value < math.inf:
             raise StartupError(f"{name} is {value}; use a finite value of at least {bound.minimum}.")
+
+
+@dataclass(frozen=True)
+class CheckpointInfo:
+    """What the engine knows of a checkpoint before it fetches the weights."""
+
+    folders: tuple[Path, ...]  # the adapter's, if there is one, and then the model's
+    vocabulary: int  # the number of logits
+
+    def folder_with(self, name: str) -> Path:
+        """A file that a trainer saved beside its adapter takes the place of the model's."""
+        return next((folder for folder in self.folders if (folder / name).exists()), self.folders[-1])
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The decoder-only transformer, written once for every family and backend."""
 
+import logging
 from dataclasses import dataclass
 from typing import Generic
 
@@ -10,6 +11,10 @@ from longreach_engine.model.families import FAMILIES
 from longreach_engine.model.layers.embedding import Embedding, LMHead, load_embedding_and_head
 from longreach_engine.model.layers.interface import FeedForward, Mixer
 from longreach_engine.model.loader import WeightLoader
+
+logger = logging.getLogger(__name__)
+
+_PROGRESS_PARAMS = 10**9  # a model this large reports each quarter of its layers
 
 
 @dataclass(frozen=True)
@@ -42,11 +47,18 @@ class Decoder(Generic[Activations]):
 
 
 def load_decoder(loader: WeightLoader[Activations]) -> Decoder[Activations]:
-    family = FAMILIES[loader.config.model_type]
+    shape = loader.config.shape
     embedding, lm_head = load_embedding_and_head(loader)
-    blocks = [
-        Block(family.mixer.load(loader, layer), family.feed_forward.load(loader, layer))
-        for layer in range(loader.config.shape.layers)
-    ]
+    quarters = {shape.layers * quarter // 4 for quarter in (1, 2, 3)}
+    blocks = []
+    for layer in range(shape.layers):
+        if layer in quarters and shape.num_params >= _PROGRESS_PARAMS:
+            logger.info("Read %d of %d layers.", layer, shape.layers)
+        blocks.append(load_block(loader, layer))
     loader.weights.check_all_taken()
     return Decoder(embedding, blocks, lm_head)
+
+
+def load_block(loader: WeightLoader[Activations], layer: int) -> Block[Activations]:
+    family = FAMILIES[loader.config.model_type]
+    return Block(family.mixer.load(loader, layer), family.feed_forward.load(loader, layer))

@@ -4,6 +4,10 @@ from typing import Protocol
 
 from torch import Tensor
 
+EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm"
+
+Shapes = dict[str, tuple[int, ...]]  # by the tensors' names
+
 
 class Weights(Protocol):
     def __contains__(self, name: str) -> bool: ...

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from pathlib import Path
 
 from longreach_engine.cache.disk import DiskLevel, entry_size
@@ -27,6 +28,15 @@ def check_level_sizes(config: EngineConfig, kernels: str, page_bytes: int) -> No
     ):
         if size and size < minimum:
             raise StartupError(f"{flag} must hold a page, which is {minimum:,} bytes.")
+
+
+def check_cache_dir(config: EngineConfig) -> None:
+    if not config.cache_dir:
+        return
+    folder = Path(config.cache_dir).expanduser().absolute()
+    existing = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+    if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
+        raise StartupError(f"--cache-dir is {folder}, but {existing} is not a folder that can be written.")
 
 
 def level_names(config: EngineConfig) -> tuple[str, ...]:

@@ -1,6 +1,8 @@
 """Putting an `EngineCore` together, on the leader."""
 
-from longreach_engine.config import EngineConfig
+from collections.abc import Callable
+
+from longreach_engine.config import CheckpointInfo, EngineConfig
 from longreach_engine.core import EngineCore
 from longreach_engine.parallel.steps import leader_runner
 from longreach_engine.scheduling.cost_model import CostModel
@@ -10,8 +12,12 @@ from longreach_engine.startup.model import LoadedModel, load_model
 from longreach_engine.system.process_groups import SINGLE_RANK, ParallelState
 
 
-def load_core(config: EngineConfig, parallel: ParallelState = SINGLE_RANK) -> EngineCore:
-    return build_core(config, load_model(config, parallel), parallel)
+def load_core(
+    config: EngineConfig,
+    parallel: ParallelState = SINGLE_RANK,
+    on_checkpoint: Callable[[CheckpointInfo], None] | None = None,
+) -> EngineCore:
+    return build_core(config, load_model(config, parallel, on_checkpoint), parallel)
 
 
 def build_core(config: EngineConfig, model: LoadedModel, parallel: ParallelState = SINGLE_RANK) -> EngineCore:

@@ -1,5 +1,6 @@
 """Loading one rank's shard of a model, and allocating its KV cache."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,18 +8,15 @@ from typing import Any
 
 import torch
 
-from longreach_engine.config import EngineConfig, ModelShape
+from longreach_engine.config import CheckpointInfo, EngineConfig, ModelShape
 from longreach_engine.errors import StartupError
 from longreach_engine.execution.backend import Backend, KVCapacity, MemoryBudget
 from longreach_engine.execution.runner import ModelRunner
 from longreach_engine.messages import EngineInfo
+from longreach_engine.model.checkpoint.adapter import read_adapter
 from longreach_engine.model.checkpoint.config import read_model_config
-from longreach_engine.model.checkpoint.download import (
-    check_tokenizer_files,
-    download_config_files,
-    download_weights,
-)
-from longreach_engine.model.checkpoint.lora import AdaptedWeights, read_adapter
+from longreach_engine.model.checkpoint.download import download_config_files, download_weights
+from longreach_engine.model.checkpoint.lora import AdaptedWeights, check_adapter_fits
 from longreach_engine.model.checkpoint.weights import FileWeights
 from longreach_engine.model.config import ModelConfig
 from longreach_engine.model.decoder import Decoder, load_decoder
@@ -28,10 +26,13 @@ from longreach_engine.parallel.tensor_parallel import shard_shape
 from longreach_engine.positions.rotary_embedding import RotaryEmbedding
 from longreach_engine.positions.rules import choose_tiers
 from longreach_engine.startup.backend import choose_backend
-from longreach_engine.startup.cache import check_level_sizes, level_names
-from longreach_engine.startup.capacity import size_kv_cache
+from longreach_engine.startup.cache import check_cache_dir, check_level_sizes, level_names
+from longreach_engine.startup.capacity import report_capacity, size_kv_cache
+from longreach_engine.startup.weight_shapes import weight_shapes
 from longreach_engine.system import host
 from longreach_engine.system.process_groups import ParallelState
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -44,24 +45,38 @@ class LoadedModel:
     weights_digest: str  # with the config's corrections, if it has any
 
 
-def load_model(config: EngineConfig, parallel: ParallelState) -> LoadedModel:
+def load_model(
+    config: EngineConfig,
+    parallel: ParallelState,
+    on_checkpoint: Callable[[CheckpointInfo], None] | None = None,
+) -> LoadedModel:
+    """`on_checkpoint` is called once the engine's own checks have passed, before it fetches the weights."""
     folder = download_config_files(config.model)
     # The disk cache is keyed by the weights, and ranks on other machines must prove that theirs are equal.
     hashed = bool(config.cache_dir) or parallel.local_ranks < config.ranks
-    return build_model(
-        config, parallel, folder, lambda: FileWeights(download_weights(config.model, folder), hashed)
-    )
+
+    def open_weights(checkpoint: CheckpointInfo, tied: bool) -> Weights:
+        if on_checkpoint:
+            on_checkpoint(checkpoint)
+        return FileWeights(download_weights(config.model, folder), hashed, tied)
+
+    return build_model(config, parallel, folder, open_weights)
 
 
 def build_model(
-    config: EngineConfig, parallel: ParallelState, folder: Path, open_weights: Callable[[], Weights]
+    config: EngineConfig,
+    parallel: ParallelState,
+    folder: Path,
+    open_weights: Callable[[CheckpointInfo, bool], Weights],
 ) -> LoadedModel:
     """`open_weights` may start a long download, so all that can be checked is checked before it."""
+    is_leader = parallel.batch_group.rank == 0
     base = read_model_config(folder, config.rope_base)
-    if config.require_tokenizer and parallel.batch_group.rank == 0:  # the server runs beside the leader
-        check_tokenizer_files(config.model, folder)
-    adapter = read_adapter(config, base.shape.vocab_size) if config.adapter else None
+    adapter = read_adapter(config, base) if config.adapter else None
     model = adapter.adapt(base) if adapter else base
+    if adapter:
+        check_adapter_fits(adapter, weight_shapes(model))
+    checkpoint = CheckpointInfo((adapter.folder, folder) if adapter else (folder,), model.shape.vocab_size)
     tiers = choose_tiers(config, model.rope_configs[0])
     limit = config.max_context or tiers.default_limit
     shape = shard_shape(model.shape.within(limit), config.tensor_parallel)
@@ -74,8 +89,9 @@ def build_model(
 
     dtype_size = getattr(torch, backend.dtype).itemsize
     page_bytes = shape.page_bytes(dtype_size, config.kv_dtype == "int8") * config.ranks
-    if parallel.batch_group.rank == 0:  # only the leader has the cache's lower levels
+    if is_leader:  # only the leader has the cache's lower levels
         check_level_sizes(config, backend.name, page_bytes)
+        check_cache_dir(config)
     budget = backend.memory_budget()
     if backend.device == "cpu":
         budget = replace(budget, free=budget.free // parallel.local_ranks)
@@ -84,23 +100,33 @@ def build_model(
         return size_kv_cache(config, shape, limit, dtype_size, backend.weight_size, budget)
 
     capacity_within(budget)  # raises if the model cannot fit
+    if is_leader:
+        _warn_of_unused_parts(config, folder, model)
+    weights = open_weights(checkpoint, base.shape.tied)
+    if adapter:
+        weights = AdaptedWeights(weights, adapter, base.shape)
     try:
-        weights = AdaptedWeights(open_weights(), adapter, base.shape.tied) if adapter else open_weights()
+        weight_bytes = shape.weight_bytes(dtype_size, backend.weight_size)
+        logger.info("Reading the weights, which take %s.", host.format_bytes(weight_bytes))
         loader = WeightLoader(model, weights, backend.kernels, parallel.tp_group, config.quantize)
         decoder = load_decoder(loader)
         ranks = parallel.batch_group
         frequencies = [rope.frequencies.round(9).tolist() for rope in model.rope_configs]
         ranks.require_same("models", [weights.digest(), model.shape, tiers, frequencies, backend.name])
+        logger.info("Warming up the %s kernels. The first start compiles them.", backend.name)
         own = capacity_within(backend.profile_memory(decoder, rotary_embedding, budget))
         capacity = KVCapacity(ranks.minimum(own.pages), ranks.minimum(own.limit))
         runner = backend.build_runner(decoder, rotary_embedding, capacity)
     except torch.OutOfMemoryError:
         raise StartupError("The GPU ran out of memory. Free some, or lower --kv-memory.") from None
+    if is_leader:
+        report_capacity(capacity, config, tiers.window, page_bytes // config.ranks)
 
     info = EngineInfo(
         folder=folder,
+        adapter_folder=adapter.folder if adapter else None,
         vocabulary=shape.vocab_size,
-        eos_tokens=model.eos_tokens,
+        eos_tokens=frozenset(token for token in model.eos_tokens if 0 <= token < shape.vocab_size),
         tiers=tiers,
         limit=capacity.limit,
         pages=capacity.pages,
@@ -115,6 +141,18 @@ def build_model(
         async_scheduling=backend.async_scheduling,
     )
     return LoadedModel(info, shape, backend, decoder, runner, _digest(weights, model))
+
+
+def _warn_of_unused_parts(config: EngineConfig, folder: Path, model: ModelConfig) -> None:
+    if model.ignored_keys:
+        keys = ", ".join(model.ignored_keys)
+        logger.warning("Ignoring these keys of config.json, as transformers does: %s.", keys)
+    if not config.adapter and (folder / "adapter_config.json").exists():
+        logger.warning(
+            "%s also holds an adapter, which is not applied. Unless it is merged already, add --adapter %s.",
+            config.model,
+            config.model,
+        )
 
 
 def _digest(weights: Weights, model: ModelConfig) -> str:

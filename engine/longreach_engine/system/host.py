@@ -39,6 +39,10 @@ def free_memory(root: Path = Path("/")) -> int:
     return max(free, 0)
 
 
+def format_bytes(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.4g} MiB"
+
+
 def usable_cores(root: Path = Path("/")) -> int:
     """Physical cores. A hyperthread shares its core's vector units, and would only contend for them."""
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1

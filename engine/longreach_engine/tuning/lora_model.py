@@ -34,7 +34,7 @@ class LoraModel:
         dtype: torch.dtype,
     ) -> None:
         base: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, attn_implementation=SHIFTED_ATTENTION, use_safetensors=True
+            folder, dtype=dtype, attn_implementation=SHIFTED_ATTENTION, weights_only=True
         )
         self._decoder, self._lm_head = base.get_decoder(), base.get_output_embeddings()
         self._logit_scale, self._device, self._dtype = config.logit_scale, device, dtype

@@ -1,43 +1,35 @@
 """Which of a checkpoint's files are read, and which are fetched from the hub."""
 
 import shutil
-from fnmatch import fnmatch
+from collections.abc import Iterator
 from pathlib import Path
 
 import huggingface_hub
 import pytest
+import torch
+from safetensors.torch import load_file
 
-from longreach_engine import StartupError
-from support.driving import Driver
+from longreach_engine import EngineConfig, StartupError
+from longreach_engine.config import CheckpointInfo
+from longreach_engine.model.checkpoint.download import download_config_files
+from longreach_engine.startup.core import load_core
+from support.driving import TEST_DEFAULTS, Driver
+from support.hub import Hub, serving_hub
 from support.models import assert_matches_transformers, edit_config, token_ids, write_model
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 
 
-class FakeHub:
-    """One repository, from which `snapshot_download` copies files."""
-
-    def __init__(self, root: Path) -> None:
-        self.repository, self.snapshot, self.online = root / "repository", root / "snapshot", True
-        self.snapshot.mkdir()
-
-    def snapshot_download(self, model: str, revision: str | None, allow_patterns: list[str]) -> str:
-        if not self.online and revision:
-            raise OSError("offline")
-        for path in self.repository.iterdir():
-            if any(fnmatch(path.name, pattern) for pattern in allow_patterns):
-                shutil.copy(path, self.snapshot)
-        return str(self.snapshot)
-
-    def fetched_weights(self) -> list[str]:
-        return sorted(path.name for path in self.snapshot.glob("*.safetensors"))
-
-
 @pytest.fixture
-def hub(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> FakeHub:
-    fake = FakeHub(tmp_path)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", fake.snapshot_download)
-    return fake
+def hub(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[Hub]:
+    with serving_hub(tmp_path, monkeypatch) as served:
+        yield served
+
+
+def go_silent(hub: Hub, monkeypatch: pytest.MonkeyPatch) -> None:
+    hub.is_silent = lambda path: True
+    monkeypatch.setattr("longreach_engine.model.checkpoint.hub._UPDATE_CHECK_SECONDS", 0.01)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.01)
 
 
 def write_stale_shards_beside(model: Path, folder: Path) -> Path:
@@ -61,21 +53,57 @@ def test_a_single_file_wins_over_a_stale_index(tiny: Path, tmp_path: Path, left_
     assert_runs_as_in_transformers(folder, folder)
 
 
-def test_stale_shards_on_the_hub_are_not_downloaded(tiny: Path, hub: FakeHub) -> None:
+def test_stale_shards_on_the_hub_are_not_downloaded(tiny: Path, hub: Hub) -> None:
     write_stale_shards_beside(tiny, hub.repository)
     assert_runs_as_in_transformers("owner/model", hub.repository)
     assert hub.fetched_weights() == [SINGLE]
 
 
-def test_shards_are_downloaded_and_then_load_offline(hub: FakeHub) -> None:
+def test_shards_are_downloaded_and_then_load_from_the_cache_if_the_hub_never_answers(
+    hub: Hub, monkeypatch: pytest.MonkeyPatch, caplog: pytest.LogCaptureFixture
+) -> None:
     write_model(hub.repository, max_shard_size="200KB")
+    with caplog.at_level("INFO", "longreach_engine"):
+        assert_runs_as_in_transformers("owner/model", hub.repository)
+    assert "Downloading" in caplog.text and "Downloaded model-00001" in caplog.text
+    go_silent(hub, monkeypatch)
     assert_runs_as_in_transformers("owner/model", hub.repository)
-    hub.online = False
+    assert "Using the cached owner/model" in caplog.text
+
+
+@pytest.mark.parametrize("cached", ["nothing", "the config"])
+def test_a_hub_that_never_answers_gives_one_line_if_the_weights_are_not_cached(
+    hub: Hub, monkeypatch: pytest.MonkeyPatch, cached: str
+) -> None:
+    write_model(hub.repository)
+    if cached == "the config":
+        download_config_files("owner/model")
+    go_silent(hub, monkeypatch)
+    with pytest.raises(StartupError, match=r"^owner/model .* the hub did not supply it \(.*timed out.*\.$"):
+        Driver.load("owner/model")
+
+
+def test_a_new_commit_is_taken_only_once_its_small_files_are_there(hub: Hub) -> None:
+    write_model(hub.repository)
+    first = download_config_files("owner/model")
+    (hub.repository / "chat_template.jinja").write_text("new")
+    hub.is_down = lambda path: path.endswith(".jinja")
+    assert download_config_files("owner/model") == download_config_files("owner/model") == first
+    hub.is_down = lambda path: False
+    assert (download_config_files("owner/model") / "chat_template.jinja").read_text() == "new"
+
+
+@pytest.mark.parametrize("expected", [SINGLE, "pytorch_model.bin"])
+def test_a_pickle_is_downloaded_only_if_there_is_nothing_else(hub: Hub, expected: str) -> None:
+    torch.save(load_file(write_model(hub.repository) / SINGLE), hub.repository / "pytorch_model.bin")
+    if expected != SINGLE:
+        (hub.repository / SINGLE).unlink()
     assert_runs_as_in_transformers("owner/model", hub.repository)
+    assert hub.fetched_weights() == [expected]
 
 
 @pytest.mark.parametrize("named", [INDEX, "tuned.safetensors"])
-def test_the_weights_that_the_config_names_win(tiny: Path, hub: FakeHub, named: str) -> None:
+def test_the_weights_that_the_config_names_win(tiny: Path, hub: Hub, named: str) -> None:
     folder = write_stale_shards_beside(tiny, hub.repository)
     other = write_model(folder.parent / "other", initializer_range=0.1)
     shutil.copy(other / SINGLE, folder / "tuned.safetensors")
@@ -99,22 +127,18 @@ def test_a_missing_shard_is_named(tmp_path: Path) -> None:
         Driver.load(tmp_path)
 
 
-def test_the_engine_alone_needs_no_tokenizer(hub: FakeHub) -> None:
+def test_the_engine_alone_needs_no_tokenizer(hub: Hub) -> None:
     for path in write_model(hub.repository).glob("tokenizer*"):
         path.unlink()
     assert_runs_as_in_transformers("owner/model", hub.repository)
 
 
-def test_a_required_tokenizer_is_missed_before_the_weights_download(hub: FakeHub) -> None:
-    (write_model(hub.repository) / "tokenizer.json").unlink()
-    with pytest.raises(StartupError, match=r"owner/model has no tokenizer\.json"):
-        Driver.load("owner/model", require_tokenizer=True)
-    assert not hub.fetched_weights()
+def test_the_client_hears_of_the_checkpoint_before_the_weights_download(hub: Hub) -> None:
+    write_model(hub.repository)
+    heard = []
 
+    def listen(checkpoint: CheckpointInfo) -> None:
+        heard.append(((checkpoint.folders[0] / "tokenizer.json").exists(), hub.fetched_weights()))
 
-@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"])
-def test_a_cut_tokenizer_file_is_named_before_the_weights_download(hub: FakeHub, name: str) -> None:
-    (write_model(hub.repository) / name).write_text('{"version": ')
-    with pytest.raises(StartupError, match=name):
-        Driver.load("owner/model", require_tokenizer=True)
-    assert not hub.fetched_weights()
+    load_core(EngineConfig("owner/model", **TEST_DEFAULTS), on_checkpoint=listen)
+    assert heard == [(True, [])]

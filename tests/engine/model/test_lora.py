@@ -1,44 +1,21 @@
 """Served adapters against PEFT."""
 
 import json
+import shutil
 
-import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from longreach_engine import EngineConfig, StartupError
 from longreach_engine.startup.model import load_model
 from longreach_engine.system.process_groups import SINGLE_RANK
+from support.adapters import PROMPT, assert_matches, write_adapter
 from support.driving import BACKENDS, TEST_DEFAULTS, Driver
-from support.models import VOCABULARY, token_ids, write_model
+from support.models import VOCABULARY, write_model
 
-ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
-PROMPT = token_ids(90)
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
-
-
-def write_adapter(model, folder, config=None, seed=0, **options):
-    """Returns PEFT's model, with every trained tensor moved well away from its start."""
-    base = AutoModelForCausalLM.from_pretrained(model, config=config or AutoConfig.from_pretrained(model))
-    torch.manual_seed(seed)
-    settings = {"task_type": "CAUSAL_LM", "target_modules": ATTENTION, "r": 4, "lora_alpha": 12} | options
-    adapted = peft.get_peft_model(base, peft.LoraConfig(**settings))
-    for parameter in adapted.parameters():
-        if parameter.requires_grad:
-            parameter.data += 0.05 * torch.randn_like(parameter)
-    adapted.save_pretrained(folder)
-    return adapted.eval()
-
-
-def assert_matches(adapted, driver, tolerance=1e-3):
-    outputs = driver.run(PROMPT)
-    with torch.no_grad():
-        tokens = torch.tensor([PROMPT + [output.token for output in outputs]])
-        expected = adapted(tokens).logits[0, len(PROMPT) - 1 :].log_softmax(-1)
-    for output, row in zip(outputs, expected, strict=False):
-        assert max(abs(logprob - row[token]) for token, logprob in output.logprobs.top) < tolerance
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -159,14 +136,32 @@ def with_tensor(name, *shape):
         (with_option(alpha_pattern={"(": 1}), "alpha_pattern"),
         (with_option(r=5), r"has the shape \(64, 4\)"),
         (with_tensor("model.layers.9.self_attn.q_proj.lora_A.weight", 4, 64), r"layers\.9.*cannot use"),
-        (with_tensor("model.embed_tokens.weight", VOCABULARY + 1, 64), "embed_tokens.weight has the shape"),
+        (with_tensor("model.embed_tokens.weight", VOCABULARY, 65), "embed_tokens.weight has the shape"),
+        (with_option(r=0), "r is 0"),
+        (with_option(trainable_token_indices=[5]), "trainable_tokens_delta is missing"),
+        (with_option(trainable_token_indices={"q_proj": [5]}), "trainable_token_indices"),
         (lambda folder: (folder / "adapter_model.safetensors").write_text("?"), "Cannot read tensors"),
-        (lambda folder: (folder / "adapter_config.json").unlink(), "not a folder with an adapter_config"),
+        (lambda folder: (folder / "adapter_config.json").unlink(), "has no adapter_config"),
         (lambda folder: (folder / "longreach.json").write_text('{"format": 2}'), "must have format 1"),
     ],
 )
-def test_what_cannot_be_applied_is_refused(tiny, tmp_path, edit, cause):
-    write_adapter(tiny, tmp_path)
-    edit(tmp_path)
+def test_what_cannot_be_applied_is_refused_before_the_weights_are_sought(tiny, tmp_path, edit, cause):
+    write_adapter(tiny, tmp_path / "adapter")
+    edit(tmp_path / "adapter")
+    shutil.copy(tiny / "config.json", tmp_path)
     with pytest.raises(StartupError, match=cause):
-        Driver.load(tiny, adapter=str(tmp_path))
+        Driver.load(tmp_path, adapter=str(tmp_path / "adapter"))
+
+
+def test_an_adapter_in_the_models_own_folder_is_applied_only_by_the_flag(tmp_path, caplog):
+    adapted = write_adapter(write_model(tmp_path), tmp_path)
+    assert_matches(adapted, Driver.load(tmp_path, adapter=str(tmp_path)))
+    assert "--adapter" not in caplog.text
+    Driver.load(tmp_path)
+    assert "--adapter" in caplog.text
+
+
+def test_an_adapter_given_as_the_model_says_how_to_serve_it(tiny, tmp_path):
+    write_adapter(tiny, tmp_path)
+    with pytest.raises(StartupError, match="Serve its base model, with --adapter"):
+        Driver.load(tmp_path)

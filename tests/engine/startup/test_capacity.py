@@ -9,9 +9,16 @@ GIB = 2**30
 LLAMA_8B = ModelShape(32, 4096, 14336, 32, 8, 128, 128256, False)
 
 
-def test_the_default_limit_shrinks_to_what_memory_holds():
-    capacity = size_kv_cache(EngineConfig("m"), LLAMA_8B, 262144, 2, 2, MemoryBudget.of_host(24 * GIB))
-    assert 30_000 < capacity.limit == capacity.pages * 64 < 70_000
+@pytest.mark.parametrize(
+    ("settings", "tokens"),
+    [({}, 59_520), ({"max_context": 100_032}, 100_032), ({"kv_memory": 12 * GIB}, 98_304)],
+)
+def test_kv_takes_half_of_what_is_left_unless_a_flag_asks_for_more(settings, tokens):
+    """The weights take 14.96 GiB and 0.5 GiB is reserved, which leaves 14.54 GiB. A token takes 128 KiB."""
+    limit = settings.get("max_context", 262144)
+    budget = MemoryBudget.of_host(30 * GIB)
+    capacity = size_kv_cache(EngineConfig("m", **settings), LLAMA_8B, limit, 2, 2, budget)
+    assert capacity.limit == capacity.pages * 64 == tokens
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def refusal(folder, **settings):
         ({"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 0}}, "factor"),
         ({"model_type": "qwen3_next"}, "qwen3_next"),
         ({"sliding_window": 64}, "sliding_window"),
-        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ({"layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"max_position_embeddings": 0}, "max_position_embeddings"),
@@ -74,8 +74,32 @@ def test_a_config_saved_on_windows_reads_the_same(tiny, copy):
 
 
 def test_the_generation_config_adds_end_tokens(copy):
-    (copy / "generation_config.json").write_text('{"eos_token_id": [7, 8]}')
+    (copy / "generation_config.json").write_text('{"eos_token_id": [7, 8, 400, -1]}')
     assert Driver.load(copy).core.info.eos_tokens == {1, 7, 8}
+
+
+def test_a_cache_dir_that_cannot_be_made_is_refused_before_the_weights_are_sought(copy):
+    (copy / "model.safetensors").unlink()
+    assert "--cache-dir" in refusal(copy, cache_dir=str(copy / "config.json" / "kv"))
+
+
+def test_loading_reports_its_progress(tmp_path, caplog, monkeypatch):
+    write_model(tmp_path, num_hidden_layers=8)
+    monkeypatch.setattr("longreach_engine.model.decoder._PROGRESS_PARAMS", 1)
+    with caplog.at_level("INFO", "longreach_engine"):
+        Driver.load(tmp_path, kv_memory=2**23)
+    starts = ["Reading the weights", "Read 2 of 8", "Read 4 of 8", "Read 6 of 8", "Warming up"]
+    assert all(line.startswith(start) for line, start in zip(caplog.messages[:-1], starts, strict=True))
+    assert caplog.messages[-1] == "The KV cache holds 2048 tokens in 8 MiB."
+
+
+@pytest.mark.parametrize(
+    ("pages", "max_context", "warns"), [(2, None, True), (2, 128, False), (WINDOW // 64, None, False)]
+)
+def test_a_warning_says_when_memory_holds_the_limit_below_the_window(tiny, caplog, pages, max_context, warns):
+    Driver.load(tiny, kv_memory=pages * 2**16, max_context=max_context)
+    assert ("limit to 128 tokens, below the model's window of 256" in caplog.text) == warns
+    assert ("--kv-memory" in caplog.text) == warns
 
 
 def test_a_shape_that_numba_cannot_run_falls_back_or_is_refused(tmp_path):

@@ -1,127 +1,79 @@
-"""A PEFT LoRA adapter, merged into each weight as that weight is loaded."""
+"""Merging a LoRA adapter into each weight as that weight is loaded."""
 
 import math
-import re
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
 
-import torch
 import xxhash
-from safetensors.torch import load_file
 from torch import Tensor
+from torch.nn import functional
 
-from longreach_engine.config import EngineConfig
+from longreach_engine.config import ModelShape
 from longreach_engine.errors import StartupError
-from longreach_engine.model.checkpoint.integrity import check_tensor
-from longreach_engine.model.checkpoint.weights import text_model_name
-from longreach_engine.model.config import ModelConfig
-from longreach_engine.model.weights import Weights
-from longreach_engine.positions.extension import RECORD, ContextExtension
-from longreach_engine.system.jsonfile import read_json
-
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_LONGLORA_FILE = "trainable_params.bin"  # LongLoRA's releases keep their embeddings and norms here
-_PEFT_AFFIXES = re.compile(r"^base_model\.model\.|(?<=\.)base_layer\.")
-# Options that are applied below, or that only describe how the adapter was trained.
-_KNOWN_OPTIONS = {
-    *("r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "modules_to_save"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying"),
-    *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "inference_mode"),
-    *("lora_dropout", "megatron_core", "qalora_group_size", "eva_config"),
-}
-# Any other option must be off, or have one of these values.
-_ALLOWED_VALUES = {
-    "peft_type": ("LORA",),
-    "task_type": ("CAUSAL_LM",),
-    "bias": ("none",),
-    "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),  # the other ways change the base model
-}
+from longreach_engine.model.checkpoint.adapter import Adapter
+from longreach_engine.model.checkpoint.added_tokens import trained_rows_name
+from longreach_engine.model.weights import EMBEDDING, HEAD, Shapes, Weights
 
 
 @dataclass(frozen=True)
-class Adapter:
-    options: dict[str, Any]  # adapter_config.json
-    tensors: dict[str, Tensor]
-    extension: ContextExtension | None
+class _LowRankUpdate:
+    """The names of one module's LoRA tensors, and how they are applied."""
 
-    def adapt(self, model: ModelConfig) -> ModelConfig:
-        """A tied embedding and LM head become two tensors if the adapter changes either."""
-        tied = model.shape.tied and not (self._changes(_EMBEDDING) or self._changes(_HEAD))
-        main, *others = model.rope_configs
-        main = self.extension.apply(main) if self.extension else main
-        return replace(model, shape=replace(model.shape, tied=tied), rope_configs=[main, *others])
-
-    def module_option(self, module: str, option: str, overrides: str) -> float:
-        """The value of `option`, unless a pattern in the option `overrides` matches the module."""
-        try:
-            patterns = (self.options.get(overrides) or {}).items()
-            matches = [value for pattern, value in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module)]
-        except (AttributeError, re.error):
-            raise StartupError(
-                f"The adapter's {overrides} must map regular expressions to numbers."
-            ) from None
-        value = matches[0] if matches else self.options.get(option)
-        if not (isinstance(value, int | float) and math.isfinite(value)):
-            raise StartupError(f"The adapter's {option} is {value!r}; it must be a number.")
-        return value
-
-    def _changes(self, weight: str) -> bool:
-        return any(name.startswith(weight.removesuffix("weight")) for name in self.tensors)
+    a: str
+    b: str
+    magnitudes: str | None  # DoRA's
+    rank: int
+    scale: float
+    transposed: bool  # an embedding is stored as [inputs, outputs]
 
 
-def read_adapter(config: EngineConfig, vocab_size: int) -> Adapter:
-    folder = Path(config.adapter or "").expanduser()
-    if not (folder / "adapter_config.json").is_file():
-        raise StartupError(f"--adapter is {folder}, which is not a folder with an adapter_config.json.")
-    options = read_json(folder / "adapter_config.json")
-    for name, value in options.items():
-        if value and name not in _KNOWN_OPTIONS and value not in _ALLOWED_VALUES.get(name, ()):
-            raise StartupError(f"The adapter has {name} = {value!r}, which is not supported.")
-    files = [folder / "adapter_model.safetensors", folder / "adapter_model.bin"]
-    tensors = _read_tensors(next(filter(Path.exists, files), files[0]))
-    extension = (
-        ContextExtension.from_record(read_json(folder / RECORD)) if (folder / RECORD).exists() else None
-    )
-    if (folder / _LONGLORA_FILE).exists():
-        tensors |= _read_tensors(folder / _LONGLORA_FILE)
-        for name in {_EMBEDDING, _HEAD} & set(tensors):
-            if len(tensors[name]) == vocab_size + 1:  # a padding token, which the tokenizer does not have
-                tensors[name] = tensors[name][:-1]
-        if not (extension or config.rope == "none" or (config.rope == "linear" and config.rope_factor)):
-            raise StartupError(
-                "A LongLoRA adapter does not record its factor. Add --rope linear --rope-factor F, "
-                "where F is its context over the model's window, or --rope none."
-            )
-    return Adapter(options, tensors, extension)
+def _find_update(adapter: Adapter, weight: str) -> _LowRankUpdate | None:
+    module = weight.removesuffix(".weight")
+    transposed = f"{module}.lora_embedding_A" in adapter.tensors
+    a, b = (f"{module}.lora_embedding_{x}" if transposed else f"{module}.lora_{x}.weight" for x in "AB")
+    if a not in adapter.tensors:
+        return None
+    rank = int(adapter.module_option(module, "r", "rank_pattern"))
+    if rank < 1:
+        raise StartupError(f"The adapter's r is {rank}; it must be at least 1.")
+    alpha = adapter.module_option(module, "lora_alpha", "alpha_pattern")
+    scale = alpha / (math.sqrt(rank) if adapter.options.get("use_rslora") else rank)
+    magnitudes = f"{module}.lora_magnitude_vector" if adapter.options.get("use_dora") else None
+    return _LowRankUpdate(a, b, magnitudes, rank, scale, transposed)
 
 
-def _read_tensors(path: Path) -> dict[str, Tensor]:
-    try:
-        stored = (
-            load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
-        )
-        tensors = {
-            text_model_name(_PEFT_AFFIXES.sub("", name)): each.detach() for name, each in stored.items()
-        }
-    except Exception as error:  # unpickling can raise anything
-        cause = str(error).partition("\n")[0][:200]
-        raise StartupError(f"Cannot read tensors from {path}: {cause}") from None
-    for name, tensor in tensors.items():
-        check_tensor(name, tensor, path)
-    return tensors
+def check_adapter_fits(adapter: Adapter, model: Shapes) -> None:
+    """`model` has the shape of each weight of the adapted model, so none has to be downloaded."""
+    needed: Shapes = {}
+    for name, shape in model.items():
+        if name in adapter.tensors:
+            needed[name] = shape
+        if tokens := adapter.vocabulary.trained_tokens.get(name):
+            needed[trained_rows_name(name)] = (len(tokens), shape[1])
+        if len(shape) == 2 and (update := _find_update(adapter, name)):
+            outputs, inputs = reversed(shape) if update.transposed else shape
+            needed |= {update.b: (outputs, update.rank), update.a: (update.rank, inputs)}
+            if update.magnitudes:
+                needed[update.magnitudes] = (outputs,)
+    advice = "Serve it with the model that it was trained on."
+    for name, shape in needed.items():
+        tensor = adapter.tensors.get(name)
+        if tensor is None or tensor.shape != shape:
+            found = "is missing" if tensor is None else f"has the shape {tuple(tensor.shape)}"
+            raise StartupError(f"The adapter's {name} {found}; this model needs {shape}. {advice}")
+    if unused := adapter.tensors.keys() - needed.keys():
+        raise StartupError(f"The adapter has the tensor {min(unused)}, which this model cannot use. {advice}")
 
 
 class AdaptedWeights:
-    """A base model's `Weights`, with the adapter merged in.
+    """A base model's `Weights`, with an adapter merged in that has passed `check_adapter_fits`.
 
     The digest hashes the adapter's tensors in the order that the model's parts take them. It names entries
     in the disk cache, so a part that changed that order would lose users' entries. A test pins it.
     """
 
-    def __init__(self, base: Weights, adapter: Adapter, base_is_tied: bool) -> None:
-        self._base, self._adapter, self._unused = base, adapter, dict(adapter.tensors)
-        self._head_is_embedding = base_is_tied and _HEAD not in base
+    def __init__(self, base: Weights, adapter: Adapter, base_shape: ModelShape) -> None:
+        self._base, self._adapter, self._base_shape = base, adapter, base_shape
+        self._head_is_embedding = base_shape.tied and HEAD not in base
         self._base_embedding: Tensor | None = None
         self._digest = xxhash.xxh3_128(
             (adapter.extension.cache_key if adapter.extension else "None").encode()
@@ -131,59 +83,47 @@ class AdaptedWeights:
         return name in self._base
 
     def take(self, name: str, *shape: int) -> Tensor:
-        weight = self._take_from_base(name, *shape)
-        if name in self._unused:  # the adapter replaces it whole
-            weight = self._take_from_adapter(name, *shape)
-        module = name.removesuffix(".weight")
-        if f"{module}.lora_A.weight" in self._unused:
-            return self._merge(module, weight, "lora_A.weight", "lora_B.weight")
-        if f"{module}.lora_embedding_A" in self._unused:
-            return self._merge(module, weight.T, "lora_embedding_A", "lora_embedding_B").T.contiguous()
-        return weight
+        weight = self._take_vocabulary(name) if name in (EMBEDDING, HEAD) else self._base.take(name, *shape)
+        if name in self._adapter.tensors:  # the adapter replaces it whole
+            weight = self._take_from_adapter(name)
+        elif len(weight) != shape[0]:  # a resized vocabulary, whose new rows are all trained tokens
+            weight = functional.pad(weight, (0, 0, 0, shape[0] - len(weight)))
+        if tokens := self._adapter.vocabulary.trained_tokens.get(name):
+            self._digest.update(repr(tokens).encode())
+            weight = weight.float().clone()
+            weight[tokens] = self._take_from_adapter(trained_rows_name(name))
+        if not (update := _find_update(self._adapter, name)):
+            return weight
+        return (
+            self._merge(weight.T, update).T.contiguous() if update.transposed else self._merge(weight, update)
+        )
 
     def check_all_taken(self) -> None:
         self._base.check_all_taken()
-        if self._unused:
-            raise StartupError(
-                f"The adapter has the tensor {min(self._unused)}, which this model cannot use."
-            )
 
     def digest(self) -> str:
         return f"{self._base.digest()} {self._digest.hexdigest()}"
 
-    def _merge(self, module: str, weight: Tensor, a_name: str, b_name: str) -> Tensor:
-        options = self._adapter.options
-        outputs, inputs = weight.shape
-        rank = int(self._adapter.module_option(module, "r", "rank_pattern"))
-        lora_b = self._take_from_adapter(f"{module}.{b_name}", outputs, rank)
-        lora_a = self._take_from_adapter(f"{module}.{a_name}", rank, inputs)
-        alpha = self._adapter.module_option(module, "lora_alpha", "alpha_pattern")
-        scale = alpha / (math.sqrt(rank) if options.get("use_rslora") else rank)
-        self._digest.update(repr(scale).encode())
-        merged = weight.float().add(lora_b @ lora_a, alpha=scale)
-        if options.get("use_dora"):
-            magnitudes = self._take_from_adapter(f"{module}.lora_magnitude_vector", outputs)
-            merged *= (magnitudes / merged.norm(dim=1))[:, None]
+    def _merge(self, weight: Tensor, update: _LowRankUpdate) -> Tensor:
+        lora_b, lora_a = self._take_from_adapter(update.b), self._take_from_adapter(update.a)
+        self._digest.update(repr(update.scale).encode())
+        merged = weight.float().add(lora_b @ lora_a, alpha=update.scale)
+        if update.magnitudes:
+            merged *= (self._take_from_adapter(update.magnitudes) / merged.norm(dim=1))[:, None]
         return merged
 
-    def _take_from_base(self, name: str, *shape: int) -> Tensor:
-        if name == _HEAD and self._head_is_embedding:
+    def _take_vocabulary(self, name: str) -> Tensor:
+        """The base model's embedding or head, at its own size."""
+        if name == HEAD and self._head_is_embedding:
             assert self._base_embedding is not None, "the embedding is read before the head"
             return self._base_embedding
-        weight = self._base.take(name, *shape)
-        if name == _EMBEDDING:
+        weight = self._base.take(name, self._base_shape.vocab_size, self._base_shape.hidden_size)
+        if name == EMBEDDING:
             self._base_embedding = weight
         return weight
 
-    def _take_from_adapter(self, name: str, *shape: int) -> Tensor:
-        tensor = self._unused.pop(name, None)
-        if tensor is None or tensor.shape != shape:
-            found = "is missing" if tensor is None else f"has the shape {tuple(tensor.shape)}"
-            raise StartupError(
-                f"The adapter's {name} {found}; this model needs {shape}. "
-                "Serve it with the model that it was trained on."
-            )
-        tensor = tensor.float().contiguous()
+    def _take_from_adapter(self, name: str) -> Tensor:
+        tensor = self._adapter.tensors[name].float().contiguous()
         self._digest.update(name.encode())
         self._digest.update(tensor.numpy().data)
         return tensor

@@ -1,39 +1,45 @@
-"""Reading tensors from safetensors files, one at a time."""
+"""A checkpoint's tensors under one set of names, however they were saved, read one at a time."""
 
 import json
 import re
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 import xxhash
-from safetensors import SafetensorError, safe_open
 
 from longreach_engine.errors import StartupError
 from longreach_engine.model.checkpoint.integrity import check_tensor
+from longreach_engine.model.checkpoint.tensor_files import StoredTensor, list_tensors
+from longreach_engine.model.weights import EMBEDDING, HEAD
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 # A multimodal checkpoint keeps its text model under a prefix, beside a vision tower that is not served.
 _TEXT_PREFIX = re.compile(r"(?:^|(?<=^model\.))language_model\.")
-_IGNORED = re.compile(r"^(model\.)?(vision_tower|multi_modal_projector)\.|rotary_emb\.inv_freq$")
+_BASE_MODEL_PART = re.compile(r"^(?=(embed_tokens|layers|norm)\.)")  # as `AutoModel` saves it
+_STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
+# Parts that give no logits, and buffers that are computed from the config.
+_IGNORED = re.compile(
+    r"^(model\.)?(vision_tower|multi_modal_projector|v_head)\.|(^|\.)rotary_emb(_local)?\.|\.position_ids$"
+)
 
 
 def text_model_name(stored_name: str) -> str:
-    """The name that a tensor would have in a text-only checkpoint."""
-    return _TEXT_PREFIX.sub("", stored_name)
+    """The name that a tensor would have in a text-only checkpoint with an LM head."""
+    return _BASE_MODEL_PART.sub("model.", _TEXT_PREFIX.sub("", stored_name))
 
 
 class FileWeights:
-    def __init__(self, paths: list[Path], hashed: bool = False) -> None:
+    def __init__(self, paths: list[Path], hashed: bool = False, tied: bool = False) -> None:
         """Hashing takes time, so `digest` covers the tensors only if `hashed` is set."""
         self._digests: dict[str, str] | None = {} if hashed else None
-        self._unread: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name there
-        for path in paths:
-            try:
-                with safe_open(path, "pt") as file:
-                    stored_names = file.keys()
-            except (SafetensorError, OSError) as error:
-                raise StartupError(f"Cannot read {path} ({error}). Download or copy it again.") from None
-            self._unread.update({text_model_name(name): (path, name) for name in stored_names})
+        self._unread = dict(
+            part for path in paths for stored in list_tensors(path) for part in _unstack_experts(stored)
+        )
+        if tied and HEAD in self._unread and EMBEDDING not in self._unread:  # either may be the one saved
+            self._unread[EMBEDDING] = self._unread.pop(HEAD)
 
     def __contains__(self, name: str) -> bool:
         return name in self._unread
@@ -41,14 +47,12 @@ class FileWeights:
     def take(self, name: str, *shape: int) -> torch.Tensor:
         if name not in self._unread:
             raise StartupError(f"The checkpoint lacks the tensor {name}, which its config calls for.")
-        # A mapped file stays resident in memory while it is open, so it is opened afresh for each tensor.
-        path, stored_name = self._unread.pop(name)
-        with safe_open(path, "pt") as file:
-            tensor: torch.Tensor = file.get_tensor(stored_name)
+        stored = self._unread.pop(name)
+        tensor = stored.read().contiguous()
         if tensor.shape != shape or tensor.dtype not in _FLOATS:
             found = f"{tensor.dtype} of shape {tuple(tensor.shape)}"
             raise StartupError(f"The tensor {name} is {found}; its config calls for floats of shape {shape}.")
-        check_tensor(stored_name, tensor, path)
+        check_tensor(stored.name, tensor, stored.path)
         if self._digests is not None:
             content = tensor.view(torch.uint8).numpy().data
             self._digests[name] = f"{tensor.dtype} {xxhash.xxh3_128_hexdigest(content)}"
@@ -62,3 +66,24 @@ class FileWeights:
             raise StartupError(
                 f"The checkpoint has the tensor {min(unused)}, which its config does not explain."
             )
+
+
+def _unstack_experts(stored: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
+    """transformers 5 can save a layer's experts as [expert, outputs, inputs], with gate above up."""
+    name = text_model_name(stored.name)
+    stacked = _STACKED_EXPERTS.fullmatch(name)
+    if not stacked or len(stored.shape) != 3:
+        yield name, stored
+        return
+    projections = ("gate_proj", "up_proj") if stacked[2] == "gate_up_proj" else ("down_proj",)
+    experts, outputs, inputs = stored.shape
+
+    def read(expert: int, part: int) -> torch.Tensor:
+        return stored.read()[expert].chunk(len(projections))[part]
+
+    for expert in range(experts):
+        for part, projection in enumerate(projections):
+            one = replace(
+                stored, shape=(outputs // len(projections), inputs), read=partial(read, expert, part)
+            )
+            yield f"{stacked[1]}.{expert}.{projection}.weight", one

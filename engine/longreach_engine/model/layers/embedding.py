@@ -11,6 +11,7 @@ from longreach_engine.errors import StartupError
 from longreach_engine.kernels.interface import Activations, LinearWeights, TokenIds
 from longreach_engine.model.loader import WeightLoader
 from longreach_engine.model.quantization import quantize
+from longreach_engine.model.weights import EMBEDDING, FINAL_NORM, HEAD
 from longreach_engine.system.process_groups import ProcessGroup
 
 
@@ -56,15 +57,15 @@ def load_embedding_and_head(
 ) -> tuple[Embedding[Activations], LMHead[Activations]]:
     config, shape, group = loader.config, loader.config.shape, loader.tp_group
     size, shard = (shape.vocab_size, shape.hidden_size), group.shard(shape.vocab_size)
-    norm = loader.norm("model.norm")
+    norm = loader.norm(FINAL_NORM)
     if not norm.weight.any():
         raise StartupError(
             "The tensor model.norm.weight gives a final norm of zeros, so every logit would be zero. "
             "Download or copy the checkpoint again."
         )
-    embedding = head = loader.weights.take("model.embed_tokens.weight", *size)[shard]
-    if not shape.tied or "lm_head.weight" in loader.weights:
-        head = loader.weights.take("lm_head.weight", *size)[shard]
+    embedding = head = loader.weights.take(EMBEDDING, *size)[shard]
+    if not shape.tied or HEAD in loader.weights:
+        head = loader.weights.take(HEAD, *size)[shard]
     shares_memory = loader.quantization == "none" and (head is embedding or torch.equal(head, embedding))
     ops = loader.kernels.vocabulary(
         embedding,

@@ -1,0 +1,107 @@
+"""Fetching files from the Hugging Face hub into its cache. No call waits for ever."""
+
+import logging
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import errors as hub_errors
+
+from longreach_engine.errors import StartupError
+from longreach_engine.system.host import format_bytes
+
+logger = logging.getLogger(__name__)
+
+_UPDATE_CHECK_SECONDS = 3  # how long the hub may take to answer when the cache could serve
+_PARALLEL_DOWNLOADS = 8
+
+
+@dataclass(frozen=True)
+class Commit:
+    repository: str
+    sha: str  # also the name of its folder in the cache
+    sizes: dict[str, int]  # of its files, in bytes, or 0 if a mirror does not say
+
+    def download(self, names: Collection[str]) -> None:
+        missing = [
+            name
+            for name in names
+            if name in self.sizes and not _cached(self.repository, name, revision=self.sha)
+        ]
+        if not missing:
+            return
+        size = sum(self.sizes[name] for name in missing)
+        amount = f" ({format_bytes(size)})" if size else ""
+        logger.info("Downloading %d of the files of %s%s.", len(missing), self.repository, amount)
+        download = partial(hub.hf_hub_download, self.repository, revision=self.sha)
+        with _explain_errors(self.repository), ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+            for name, _ in zip(missing, pool.map(download, missing), strict=True):
+                if not name.endswith((".json", ".jinja")):
+                    logger.info("Downloaded %s.", name)
+
+
+def list_commit(repository: str, sha: str | None = None, timeout: float | None = None) -> Commit:
+    """`snapshot_download` is not used here, because it lists a repository with no timeout."""
+    with _explain_errors(repository):
+        timeout = timeout or hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
+        info = hub.model_info(repository, revision=sha, timeout=timeout, files_metadata=True)
+    return Commit(repository, str(info.sha), {file.rfilename: file.size or 0 for file in info.siblings or ()})
+
+
+def download_latest(repository: str, main_file: str, others: Collection[str]) -> Path:
+    """The cache's folder for the newest commit, or for the cached one if the hub fails."""
+    cached = _cached(repository, main_file)
+    try:
+        commit = list_commit(repository, timeout=_UPDATE_CHECK_SECONDS if cached else None)
+        if main_file not in commit.sizes:
+            raise missing_main_file(repository, main_file, commit.sizes)
+        commit.download(others)
+        if cached and cached.parent.name == commit.sha:
+            return cached.parent
+        # This moves the cache's `main` to the new commit, so it comes once the other files are there.
+        with _explain_errors(repository):
+            return Path(hub.hf_hub_download(repository, main_file)).parent
+    except StartupError as error:
+        if not cached:
+            raise
+        if not hub.is_offline_mode():
+            cause = _first_line(error.__cause__ or error)
+            logger.warning("Using the cached %s, since the hub did not supply it (%s).", repository, cause)
+        return cached.parent
+
+
+def missing_main_file(source: str, main_file: str, present: Collection[str]) -> StartupError:
+    if "adapter_config.json" in present:
+        return StartupError(f"{source} is an adapter. Serve its base model, with --adapter {source}.")
+    return StartupError(f"{source} has no {main_file}. Check the name.")
+
+
+def _cached(repository: str, name: str, revision: str | None = None) -> Path | None:
+    with _explain_errors(repository):
+        path = hub.try_to_load_from_cache(repository, name, revision=revision)
+    return Path(path) if isinstance(path, str) else None
+
+
+@contextmanager
+def _explain_errors(repository: str) -> Iterator[None]:
+    try:
+        yield
+    except hub_errors.HFValidationError as error:
+        raise StartupError(f"{repository} is neither a folder nor a hub name such as owner/model.") from error
+    except hub_errors.GatedRepoError as error:
+        raise StartupError(
+            f"{repository} is gated: accept its terms on the hub, and set HF_TOKEN."
+        ) from error
+    except Exception as error:  # the hub's library lets its HTTP client's errors through
+        raise StartupError(
+            f"{repository} is not a folder, and the hub did not supply it ({_first_line(error)}). "
+            "Check the name and the network, and set HF_TOKEN if it is private."
+        ) from error
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
