@@ -78,7 +78,7 @@ class Engine:
             config.save_pretrained(folder)
             engine_config = EngineConfig(folder, device=DEVICE, dtype=DTYPE, kernels="triton", **settings)
             self.core = build_core(
-                engine_config, build_model(engine_config, SINGLE_RANK, Path(folder), lambda: weights)
+                engine_config, build_model(engine_config, SINGLE_RANK, Path(folder), lambda *_: weights)
             )
         self._ids = count()
 

@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from itertools import count
 from typing import Any, Self
 
-from longreach_engine.config import FLUSH_SECONDS, EngineConfig
+from longreach_engine.config import FLUSH_SECONDS, CheckpointInfo, EngineConfig
 from longreach_engine.errors import (
     ContextOverflowError,
     EngineError,
@@ -49,6 +49,8 @@ class Engine:
     def __init__(self, config: EngineConfig) -> None:
         self.stats = SchedulerStats()  # as of the last step
         self.observers: list[Callable[[StepReport], None]] = []  # each is called after every step
+        # Called while the engine loads, before it fetches the weights. An exception ends the start-up.
+        self.on_checkpoint: Callable[[CheckpointInfo], None] = lambda _: None
         self.stopped = asyncio.Event()
         self._ids = count()
         self._shutdown_seconds = FLUSH_SECONDS if config.cache_dir else 0
@@ -171,6 +173,11 @@ class Engine:
                             self._handle_report(message)
                         elif isinstance(message, Output):
                             self._dispatch(message)
+                        elif isinstance(message, CheckpointInfo) and not ready.done():
+                            try:
+                                self.on_checkpoint(message)
+                            except Exception as error:
+                                ready.set_exception(error)
                         elif isinstance(message, EngineInfo) and not ready.done():
                             ready.set_result(message)
                         elif isinstance(message, StartupError) and not ready.done():

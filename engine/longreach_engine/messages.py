@@ -7,7 +7,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal
 
-from longreach_engine.config import PAGE_SIZE
+from longreach_engine.config import PAGE_SIZE, CheckpointInfo
 from longreach_engine.errors import RequestError
 from longreach_engine.positions.tiers import Tiers
 
@@ -199,6 +199,11 @@ class EngineInfo:
     page_size: int = PAGE_SIZE  # tokens
     ranks: int = 1
     async_scheduling: bool = False  # whether the runner starts a decode before it is planned
+    adapter_folder: Path | None = None
+
+    @property
+    def checkpoint(self) -> CheckpointInfo:
+        return CheckpointInfo(tuple(filter(None, (self.adapter_folder, self.folder))), self.vocabulary)
 
     @property
     def window(self) -> int:

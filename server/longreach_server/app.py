@@ -16,6 +16,7 @@ from longreach_engine import Engine, EngineError
 from longreach_server.api import anthropic, errors, status
 from longreach_server.api.middleware import RequestMiddleware
 from longreach_server.api.openai import chat, completions, models, responses, tokens
+from longreach_server.checkpoint import TextConfig, read_text_config
 from longreach_server.service import Service
 from longreach_server.settings import ServerSettings
 
@@ -84,8 +85,10 @@ def create_server(service: Service) -> uvicorn.Server:
 
 async def run(settings: ServerSettings, engine: Engine, listener: socket.socket) -> None:
     """Serve until a signal comes or the engine stops."""
+    text: asyncio.Future[TextConfig] = asyncio.Future()
+    engine.on_checkpoint = lambda checkpoint: text.set_result(read_text_config(checkpoint, settings))
     async with engine:
-        service = Service(settings, engine)
+        service = Service(settings, engine, text.result())
         server = create_server(service)
         engine_stopped = asyncio.create_task(engine.stopped.wait())
         engine_stopped.add_done_callback(lambda _: setattr(server, "should_exit", True))

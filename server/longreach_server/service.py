@@ -9,12 +9,10 @@ from typing import TypeVar
 
 from longreach_engine import Engine, RequestError
 from longreach_server.chat.reply_plan import ReplyPlanner
-from longreach_server.chat.templates.template import ChatTemplate, read_template_sources
 from longreach_server.chat.truncation import ChatTruncator
+from longreach_server.checkpoint import TextConfig
 from longreach_server.metrics import Metrics
-from longreach_server.sampling_defaults import read_sampling_defaults
 from longreach_server.settings import ServerSettings
-from longreach_server.text.tokenizer import Tokenizer
 from longreach_server.text.truncation import Truncator
 
 Result = TypeVar("Result")
@@ -27,18 +25,16 @@ class QueueFullError(Exception):
 
 
 class Service:
-    def __init__(self, settings: ServerSettings, engine: Engine) -> None:
+    def __init__(self, settings: ServerSettings, engine: Engine, text: TextConfig) -> None:
         self.settings, self.engine = settings, engine
         self.model_names = settings.served_model_names or (settings.model,)
         self.model = self.model_names[0]
         self.started = int(time.time())
-        self.tokenizer = Tokenizer(engine.info.folder)
-        sources = read_template_sources(engine.info.folder, self.tokenizer, settings.chat_template)
-        self.template = ChatTemplate(sources, self.tokenizer, settings.template_date)
+        self.tokenizer, self.template = text.tokenizer, text.template
         self.reply_planner = ReplyPlanner(self.tokenizer, engine.info.eos_tokens)
         self.truncator = Truncator(self.tokenizer, engine.info.limit)
         self.chat_truncator = ChatTruncator(self.truncator, self.template)
-        self.sampling_defaults = read_sampling_defaults(engine.info.folder)
+        self.sampling_defaults = text.sampling_defaults
         self.metrics = Metrics(self.model, engine)
         self._queued = 0  # sequences running or waiting
         # Tokenizing takes a hundred times a text's size in memory, so huge requests go one at a time.

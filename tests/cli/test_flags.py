@@ -69,10 +69,9 @@ def test_a_bad_flag_is_a_usage_error(flag, value, cause):
     assert (result.exit_code, calls) == (2, []) and cause in unwrapped
 
 
-def test_serve_has_a_flag_and_a_variable_for_each_engine_setting_but_three():
+def test_serve_has_a_flag_and_a_variable_for_each_engine_setting_but_two():
     variables = {flag.name: flag.envvar for flag in typer.main.get_command(app).commands["serve"].params}
     assert {setting.name for setting in fields(EngineConfig)} - set(variables) == {
-        "require_tokenizer",
         "max_running",
         "max_step_tokens",
     }

@@ -59,7 +59,7 @@ class Chat:
 
     def __init__(self, folder, end_token=END_OF_TURN):
         self.folder, self.tokenizer = folder, Tokenizer(folder)
-        self.template = ChatTemplate(read_template_sources(folder, self.tokenizer, None), self.tokenizer)
+        self.template = ChatTemplate(read_template_sources(folder, None), self.tokenizer)
         self._planner = ReplyPlanner(self.tokenizer, frozenset([end_token]))
 
     @classmethod

@@ -24,6 +24,7 @@ from longreach_engine.startup.core import load_core
 from longreach_engine.system import ipc
 from longreach_engine.worker.loop import EngineLoop
 from longreach_server.app import create_server
+from longreach_server.checkpoint import read_text_config
 from longreach_server.service import Service
 from longreach_server.settings import ServerSettings
 from support.driving import TEST_DEFAULTS
@@ -136,7 +137,7 @@ def serving_in_process(model, **options):
 
     async def serve(listener):
         async with ThreadEngine(config) as engine:
-            service = Service(settings, engine)
+            service = Service(settings, engine, read_text_config(engine.info.checkpoint, settings))
             server = create_server(service)
             started.set_result((service, server))
             await server.serve([listener])

@@ -30,6 +30,6 @@ class GrammarCompiler:
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
         info = self._info
-        source = (info.folder / "tokenizer.json").read_text("utf-8-sig")
+        source = (info.checkpoint.folder_with("tokenizer.json") / "tokenizer.json").read_text("utf-8-sig")
         # A tokenizer may have more tokens than the model has logits, or fewer. The mask is cut or padded.
         return LLTokenizer(source, None, sorted(info.eos_tokens) or None)

@@ -60,7 +60,7 @@ def serve(client: socket.socket) -> None:
                 from longreach_engine.parallel.launch import init_distributed
 
                 parallel, _ = stack.enter_context(init_distributed(config, report_error, cleanup))
-            core = load_core(config, parallel)
+            core = load_core(config, parallel, on_checkpoint=send)
             cleanup.callback(core.cache.lower.flush, FLUSH_SECONDS)
             gc.freeze()  # a collection that walked torch's modules would stall a step
             ready.set()

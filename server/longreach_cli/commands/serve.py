@@ -3,7 +3,6 @@
 import errno
 import os
 import socket
-from dataclasses import replace
 
 import uvloop
 
@@ -15,7 +14,6 @@ from longreach_server.settings import ServerSettings
 def serve(settings: ServerSettings, config: EngineConfig) -> None:
     """Serve a model over an OpenAI-style API."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # leave the cores to the engine
-    config = replace(config, require_tokenizer=True)  # on every rank, since ranks compare their settings
     exec_follower_unless_leader(config)
     with _listen(settings.host, settings.port) as listener:
         engine = Engine(config)

@@ -247,7 +247,7 @@ def test_a_broken_template_is_refused_at_start_up(tmp_path):
 def test_an_empty_template_file_is_refused_at_start_up(chats, tmp_path):
     (tmp_path / "own.jinja").write_text("\n")
     with pytest.raises(StartupError, match="is empty"):
-        read_template_sources(tmp_path, chats("hermes").tokenizer, str(tmp_path / "own.jinja"))
+        read_template_sources(tmp_path, str(tmp_path / "own.jinja"))
 
 
 def test_the_format_of_calls_is_learned_from_the_template(chats):

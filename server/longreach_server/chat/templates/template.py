@@ -12,6 +12,7 @@ from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from longreach_engine import RequestError, StartupError
+from longreach_engine.system.jsonfile import read_json
 from longreach_server.chat.conversation import Conversation, count_leading_system
 from longreach_server.chat.formats import THINK_TAGS
 from longreach_server.chat.templates.masking import Mask, ReservedTokens
@@ -21,10 +22,10 @@ from longreach_server.chat.templates.skeleton import structure_key
 from longreach_server.text.tokenizer import Tokenizer
 
 
-def read_template_sources(folder: Path, tokenizer: Tokenizer, override: str | None) -> dict[str, str]:
+def read_template_sources(folder: Path, override: str | None) -> dict[str, str]:
     """A checkpoint's templates by name, or the one in the file `override`."""
     file = Path(override) if override else folder / "chat_template.jinja"
-    saved = tokenizer.settings.get("chat_template")
+    saved = read_json(folder / "tokenizer_config.json", optional=True).get("chat_template")
     try:
         if override or file.exists():
             saved = file.read_text("utf-8-sig")
