@@ -11,7 +11,7 @@ from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from itertools import count
 from typing import Any, Self
 
-from longreach_engine.config import FLUSH_SECONDS, EngineConfig
+from longreach_engine.config import FLUSH_SECONDS, CheckpointInfo, EngineConfig
 from longreach_engine.errors import (
     ContextOverflowError,
     EngineUnavailableError,
@@ -55,6 +55,8 @@ class Engine:
     def __init__(self, config: EngineConfig) -> None:
         self.stats = SchedulerStats()  # as of the last step
         self.observers: list[Callable[[StepReport], None]] = []  # each is called after every step
+        # Called while the engine loads, before it fetches the weights. An exception ends the start-up.
+        self.on_checkpoint: Callable[[CheckpointInfo], None] = lambda _: None
         self.stopped = asyncio.Event()
         self._ids = count()
         self._shutdown_seconds = FLUSH_SECONDS if config.cache_dir else 0
@@ -202,6 +204,11 @@ class Engine:
             case logging.LogRecord():
                 if (logger := logging.getLogger(message.name)).isEnabledFor(message.levelno):
                     logger.handle(message)
+            case CheckpointInfo() if not ready.done():
+                try:
+                    self.on_checkpoint(message)
+                except Exception as error:
+                    ready.set_exception(error)
             case EngineInfo() if not ready.done():
                 ready.set_result(message)
             case StartupError() if not ready.done():
