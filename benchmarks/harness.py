@@ -51,8 +51,9 @@ def serving(model: str, *flags: str) -> Iterator[Server]:
     """Run `longreach serve` on a free port, and end it and its engine with SIGKILL."""
     command = [COMMAND, "serve", model, "--port", "0", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
-        # Once the server is ready, its log is passed on, since a full pipe would block it.
-        forward_log = threading.Thread(target=sys.stderr.writelines, args=(process.stderr,))
+        # Once the server is ready, its log is passed on, but for the lines about single requests.
+        notable = (line for line in process.stderr if " id=" not in line or " ERROR " in line)
+        forward_log = threading.Thread(target=sys.stderr.writelines, args=(notable,))
         try:
             url = _wait_until_ready(process.stderr)
             forward_log.start()

@@ -2,30 +2,31 @@
 
 import asyncio
 import gc
+import logging
 import signal
 import socket
 import sys
-import time
-from types import FrameType
+from dataclasses import replace
 
-import uvicorn
 from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 from longreach_engine import Engine, EngineError
 from longreach_server.api import anthropic, errors, status
 from longreach_server.api.middleware import RequestMiddleware
 from longreach_server.api.openai import chat, completions, models, responses, tokens
+from longreach_server.api.request_log import RequestLogMiddleware
+from longreach_server.logs import READY_LOGGER
 from longreach_server.service import Service
 from longreach_server.settings import ServerSettings
+from longreach_server.transport.capacity import claim_open_files, queue_that_fits
+from longreach_server.transport.server import HttpServer
 
-_DRAIN_SECONDS = 30
-_LAST_WRITE_SECONDS = 2  # after the drain, for clients to take their errors
-_POLL_SECONDS = 0.1
-_IDLE_SECONDS = 75  # longer than clients keep an idle connection, so that they close it first
+_log = logging.getLogger(__name__)
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(service: Service) -> ASGIApp:
     app = FastAPI(title="Longreach", docs_url=None, redoc_url=None)
     for endpoint in (completions, chat, responses, anthropic, tokens, models, status):
         app.include_router(endpoint.router)
@@ -41,62 +42,38 @@ def create_app(service: Service) -> FastAPI:
             allow_headers=anything,
             expose_headers=anything,
         )
-    return app
-
-
-class _Server(uvicorn.Server):
-    """Uvicorn's server, changed so that a stop reaches the open requests and then the engine."""
-
-    def __init__(self, config: uvicorn.Config, engine: Engine) -> None:
-        super().__init__(config)
-        self._engine, self._skip_drain = engine, False
-
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Uvicorn's own raises the signal again after serving, which would skip the engine's shutdown."""
-        if self.should_exit and sig == signal.SIGINT:
-            self._skip_drain = True
-        self.should_exit = True
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        deadline = time.monotonic() + _DRAIN_SECONDS
-        closing = asyncio.create_task(super().shutdown(sockets))
-        while not (closing.done() or self._skip_drain) and time.monotonic() < deadline:
-            await asyncio.wait([closing], timeout=_POLL_SECONDS)
-        self._engine.fail_requests("The server is shutting down, so the reply is cut short. Try again.")
-        await asyncio.wait([closing], timeout=_LAST_WRITE_SECONDS)
-        for connection in list(self.server_state.connections):  # its client is stalled
-            connection.transport.abort()
-        self.force_exit = True  # wait for no request that is still being tokenized
-        await closing
-
-
-def create_server(service: Service) -> uvicorn.Server:
-    config = uvicorn.Config(
-        create_app(service),
-        log_level="warning",
-        access_log=False,
-        lifespan="off",
-        ws="none",
-        timeout_keep_alive=_IDLE_SECONDS,
-    )
-    return _Server(config, service.engine)
+    return RequestLogMiddleware(app)
 
 
 async def run(settings: ServerSettings, engine: Engine, listener: socket.socket) -> None:
     """Serve until a signal comes or the engine stops."""
+    max_connections = claim_open_files(settings.max_queue)
     async with engine:
-        service = Service(settings, engine)
-        server = create_server(service)
+        service = Service(_fit_queue(settings, max_connections), engine)
+        server = HttpServer(create_app(service), service, max_connections)
         engine_stopped = asyncio.create_task(engine.stopped.wait())
         engine_stopped.add_done_callback(lambda _: setattr(server, "should_exit", True))
         # Uvicorn restores these when it ends, so a further signal cannot interrupt the engine's shutdown.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)
         _tune_interpreter()
-        print(_ready_line(service, listener), file=sys.stderr)
+        logging.getLogger(READY_LOGGER).info(_ready_line(service, listener))
         await server.serve([listener])
         if engine.stopped.is_set():
             raise EngineError("The engine's process died.")
+    _log.info("Stopped.")
+
+
+def _fit_queue(settings: ServerSettings, max_connections: int) -> ServerSettings:
+    max_queue = min(settings.max_queue, queue_that_fits(max_connections))
+    if max_queue < settings.max_queue:
+        _log.warning(
+            "The limit on open files allows %d connections, so --max-queue is %d, not %d. Raise `ulimit -n`.",
+            max_connections,
+            max_queue,
+            settings.max_queue,
+        )
+    return replace(settings, max_queue=max_queue)
 
 
 def _tune_interpreter() -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
-from longreach_engine import EngineError, Output, Progress, Sampling
+from longreach_engine import Admission, EngineError, Output, Progress, Sampling
 from longreach_server.chat.events import CallEnd, Event, Text
 from longreach_server.chat.parsing.output_parser import OutputParser, ParserConfig
 from longreach_server.metrics import cache_result
@@ -51,7 +51,7 @@ class Generation:
             # Some fine-tunes name their end-of-turn token in the tokenizer's files alone.
             sampling = replace(sampling, stop_token_ids=sampling.stop_token_ids | {tokenizer.eos})
         self._stop_tokens = sampling.stop_tokens(info.eos_tokens)
-        on_admission = None if job.extra_choice else service.metrics.count_admission
+        on_admission = None if job.extra_choice else self._on_admission
         self._outputs = service.engine.generate(
             job.prompt.tokens, sampling, job.namespace, emit, on_admission
         )
@@ -62,8 +62,9 @@ class Generation:
             skipped = tokenizer.control_ids - set(map(tokenizer.id_of, config.markers))
         self._detokenizer = Detokenizer(tokenizer, config.continues, skipped)
         self._stop_checker, self._parser = StopChecker(job.stops), OutputParser(config)
-        self._generated = self._reasoning_tokens = 0
-        self._has_calls = False
+        self._reasoning_tokens, self._has_calls = 0, False
+        self.generated = self.cached_tokens = 0  # only a prompt's first choice counts cached tokens
+        self.ttft: float | None = None  # seconds
 
     async def run(self, arrival_time: float) -> None:
         metrics, job = self._metrics, self._job
@@ -93,7 +94,12 @@ class Generation:
             metrics.finished[finished_reason].inc()
             self._parser.close()
 
+    def _on_admission(self, admission: Admission) -> None:
+        self.cached_tokens = admission.cached_tokens
+        self._metrics.count_admission(admission)
+
     def _observe_ttft(self, seconds: float, cached_tokens: int) -> None:
+        self.ttft = seconds
         self._metrics.ttft.observe(seconds)
         if not self._job.extra_choice:
             result = cache_result(cached_tokens, len(self._job.prompt.tokens))
@@ -102,7 +108,7 @@ class Generation:
     def _process(self, output: Output) -> Delta:
         if self._job.prefill_only:
             return Delta([], 0, output, 0, 0, "length")
-        self._generated += 1
+        self.generated += 1
         self._metrics.generated.inc()
         offset, was_reasoning = self._detokenizer.length, self._parser.in_reasoning
         text = "" if output.token in self._stop_tokens else self._detokenizer.feed(output.token)
@@ -113,12 +119,12 @@ class Generation:
         else:
             events = self._parser.feed(text)
         if was_reasoning or self._parser.in_reasoning:
-            self._reasoning_tokens = self._generated
-        if self._job.stops and self._generated > self._job.sampling.min_tokens:
+            self._reasoning_tokens = self.generated
+        if self._job.stops and self.generated > self._job.sampling.min_tokens:
             events = self._apply_stop_strings(events, final=bool(output.finish_reason))
         self._has_calls = self._has_calls or any(isinstance(event, CallEnd) for event in events)
         reason, stop_string = self._finish_reason(output), self._stop_checker.matched
-        return Delta(events, offset, output, self._generated, self._reasoning_tokens, reason, stop_string)
+        return Delta(events, offset, output, self.generated, self._reasoning_tokens, reason, stop_string)
 
     def _apply_stop_strings(self, events: list[Event], final: bool) -> list[Event]:
         """They apply to the answer's text, and not to reasoning or to a call's arguments."""

@@ -12,7 +12,16 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disa
 from longreach_engine import Admission, Engine
 from longreach_engine.messages import MissCause, StepReport
 
-Refusal = Literal["invalid", "context_length", "unknown_model", "unauthorized", "too_large", "queue_full"]
+Refusal = Literal[
+    "invalid",
+    "context_length",
+    "unknown_model",
+    "unauthorized",
+    "too_large",
+    "queue_full",
+    "timeout",
+    "too_many_connections",
+]
 Kind = TypeVar("Kind", Counter, Gauge, Histogram)
 Value = TypeVar("Value")
 

@@ -10,6 +10,8 @@ from longreach_engine import StartupError
 from longreach_engine.config import Flag
 
 Truncation = Literal["auto", "disabled"]
+LogLevel = Literal["debug", "info", "warning", "error"]
+LogFormat = Literal["text", "json"]
 
 RESERVED_TEMPLATE_VARIABLES = frozenset(
     {"messages", "tools", "add_generation_prompt", "continue_final_message"}
@@ -74,6 +76,13 @@ class ServerSettings:
             listed_after="chat_template_date",
         ),
     ] = ()
+    log_level: Annotated[
+        LogLevel,
+        Flag("The least severe lines to log. info has each request.", listed_after="allowed_origins"),
+    ] = "info"
+    log_format: Annotated[LogFormat, Flag("How the log is written to stderr.", listed_after="log_level")] = (
+        "text"
+    )
 
     def __post_init__(self) -> None:
         if not all(key and key == key.strip() for key in self.api_keys):

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from support.models import fresh_pass, token_ids, words
-from support.serving import COMMAND, eventually, serving
+from support.serving import COMMAND, eventually, problems, serving
 
 ENDLESS = {"prompt": "the", "max_tokens": 10**6, "ignore_eos": True}
 
@@ -24,7 +24,7 @@ def startup_error(*arguments):
         [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=120, env=env
     )
     assert result.returncode == 1
-    (line,) = result.stderr.splitlines()
+    (line,) = problems(result.stderr)
     return line
 
 
@@ -70,7 +70,7 @@ def test_sigterm_lets_open_requests_finish(tiny):
             server.process.send_signal(signal.SIGTERM)
             assert b'"finish_reason":"length"' in reply.read()
         server.process.wait(30)
-        assert server.process.stderr.read() == ""
+        assert problems(server.process.stderr.read()) == []
 
 
 def test_the_threading_that_we_ship_batches_requests_without_changing_them(tiny):

@@ -4,12 +4,13 @@ import json
 import signal
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import httpx
 import pytest
 
-from longreach_server import app
+from longreach_server.transport import server as http_server
 from support import serving
 from support.chats import TEMPLATES, write_template
 from support.in_process import serving_in_process
@@ -46,9 +47,9 @@ leader.serve(socket.socket(fileno=int(sys.argv[1])))
 NO_DRAIN = f"""
 import runpy, sys
 from longreach_engine.system import processes
-from longreach_server import app
+from longreach_server.transport import server
 
-app._DRAIN_SECONDS = 0
+server._DRAIN_SECONDS = 0
 processes.leader_command = lambda descriptor: [sys.executable, "-c", {SLOW_DISK!r}, str(descriptor)]
 runpy.run_path({serving.COMMAND[0]!r}, run_name="__main__")
 """
@@ -61,7 +62,7 @@ def last_event(reply):
 
 @pytest.mark.parametrize("path", APIS)
 def test_a_stream_that_outlasts_the_drain_ends_with_its_apis_error(tmp_path, monkeypatch, path):
-    monkeypatch.setattr(app, "_DRAIN_SECONDS", 0)
+    monkeypatch.setattr(http_server, "_DRAIN_SECONDS", 0)
     model, (body, keys) = write_template(write_model(tmp_path), TEMPLATES["hermes"]), APIS[path]
     with httpx.Client(trust_env=False, timeout=60) as client, ExitStack() as afterwards:
         with serving_in_process(model) as server:
@@ -90,12 +91,33 @@ def test_a_signal_ends_streams_flushes_the_cache_and_leaves_no_process(tiny, tmp
         assert server.process.wait(60) == 0
         assert not engine.is_running()
         assert len(list((tmp_path / "v1").iterdir())) >= 3
-        assert server.process.stderr.read() == ""
+        log = server.process.stderr.read()
+    cutting, cut = serving.problems(log)
+    assert "open_requests=1" in cutting and "status=200" in cut and "reason=unavailable" in cut
+    assert "INFO Shutting down." in log and log.endswith("INFO Stopped.\n")
+
+
+@pytest.mark.slow
+def test_a_second_ctrl_c_ends_the_drain_and_a_whole_reply_gets_503(tiny, monkeypatch):
+    endless_drain = NO_DRAIN.replace("_DRAIN_SECONDS = 0", "_DRAIN_SECONDS = 10**6")
+    monkeypatch.setattr(serving, "COMMAND", [sys.executable, "-c", endless_drain, "serve"])
+    flags = "--dtype", "float32", "--max-context", "200000"
+    with ThreadPoolExecutor() as pool, serving.serving(tiny, *flags) as server:
+        reply = pool.submit(server.complete, "the", max_tokens=10**6, ignore_eos=True)
+        serving.eventually(lambda: server.metric("vllm:generation_tokens_total") > 0)
+        server.process.send_signal(signal.SIGINT)
+        assert any("Shutting down." in line for line in server.process.stderr)
+        assert not reply.done()
+        server.process.send_signal(signal.SIGINT)
+        assert (reply.result().status_code, reply.result().headers["retry-after"]) == (503, "1")
+        assert "shutting down" in reply.result().json()["error"]["message"]
+        assert server.process.wait(60) == 0
+        assert "status=503" in server.process.stderr.read()
 
 
 def test_a_client_that_never_ends_its_request_does_not_hold_up_the_stop(tiny, monkeypatch):
-    monkeypatch.setattr(app, "_DRAIN_SECONDS", 0)
-    monkeypatch.setattr(app, "_LAST_WRITE_SECONDS", 0)
+    monkeypatch.setattr(http_server, "_DRAIN_SECONDS", 0)
+    monkeypatch.setattr(http_server, "_LAST_WRITE_SECONDS", 0)
     head = b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: 9\r\nExpect: 100-continue\r\n\r\n"
     with socket.socket() as connection:
         with serving_in_process(tiny) as server:

@@ -23,9 +23,10 @@ from longreach_engine.sampling.sampler import sample
 from longreach_engine.startup.core import load_core
 from longreach_engine.system import ipc
 from longreach_engine.worker.loop import EngineLoop
-from longreach_server.app import create_server
+from longreach_server.app import create_app
 from longreach_server.service import Service
 from longreach_server.settings import ServerSettings
+from longreach_server.transport.server import HttpServer
 from support.driving import TEST_DEFAULTS
 from support.serving import Client
 
@@ -127,7 +128,7 @@ class InProcessServer(Client):
 
 
 @contextmanager
-def serving_in_process(model, **options):
+def serving_in_process(model, max_connections=1024, **options):
     """`options` are fields of `ServerSettings` or of `EngineConfig`."""
     own = {field.name: options.pop(field.name) for field in fields(ServerSettings) if field.name in options}
     settings = ServerSettings(str(model), **own)
@@ -137,7 +138,7 @@ def serving_in_process(model, **options):
     async def serve(listener):
         async with ThreadEngine(config) as engine:
             service = Service(settings, engine)
-            server = create_server(service)
+            server = HttpServer(create_app(service), service, max_connections)
             started.set_result((service, server))
             await server.serve([listener])
 

@@ -41,13 +41,23 @@ class Client:
 
 
 class Server(Client):
-    def __init__(self, process, model, url):
+    def __init__(self, process, model, url, startup_log):
         super().__init__(model, url)
-        self.process = process
+        self.process, self.startup_log = process, startup_log
+
+    def stop(self):
+        """End the server with SIGTERM, and return what it logged after the ready line."""
+        self.process.terminate()
+        return self.process.stderr.read()
 
     @property
     def engine(self):
         return psutil.Process(self.process.pid).children()[0]
+
+
+def problems(log):
+    """The lines of a text log that are not at the info level."""
+    return [line for line in log.splitlines() if not re.match(r"\S+Z INFO ", line)]
 
 
 def eventually(condition, seconds=30, pause=0.005):
@@ -67,6 +77,6 @@ def serving(model, *flags, env=None):
                 line = process.stderr.readline()
                 assert line, f"the server ended: {log}"
                 log += line
-            yield Server(process, str(model), ready[1])
+            yield Server(process, str(model), ready[1], log)
         finally:
             process.kill()

@@ -1,19 +1,33 @@
 """`longreach serve`. Its flags are the fields of `ServerSettings` and `EngineConfig`."""
 
 import errno
+import logging
 import os
 import socket
 from dataclasses import replace
 
+import typer
 import uvloop
 
-from longreach_engine import Engine, EngineConfig, StartupError
+from longreach_engine import Engine, EngineConfig, EngineError, StartupError
 from longreach_engine.system.processes import exec_follower_unless_leader
+from longreach_server.logs import logging_to_stderr
 from longreach_server.settings import ServerSettings
+
+_log = logging.getLogger(__name__)
 
 
 def serve(settings: ServerSettings, config: EngineConfig) -> None:
     """Serve a model over an OpenAI-style API."""
+    with logging_to_stderr(settings.log_level, settings.log_format):
+        try:
+            _serve(settings, config)
+        except (StartupError, EngineError, OSError) as error:
+            _log.error("%s", error)
+            raise typer.Exit(1) from None
+
+
+def _serve(settings: ServerSettings, config: EngineConfig) -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # leave the cores to the engine
     config = replace(config, require_tokenizer=True)  # on every rank, since ranks compare their settings
     exec_follower_unless_leader(config)

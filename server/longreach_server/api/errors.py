@@ -1,6 +1,7 @@
 """Turning exceptions into error responses, in OpenAI's shape or in Anthropic's."""
 
 import json
+import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,8 +9,16 @@ from typing import Any
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
-from longreach_engine import ContextOverflowError, EngineError, GrammarError, RequestError
+from longreach_engine import (
+    ContextOverflowError,
+    EngineError,
+    EngineUnavailableError,
+    GrammarError,
+    RequestError,
+)
+from longreach_server.api.request_log import RequestRecord
 from longreach_server.metrics import Metrics, Refusal
 from longreach_server.service import QueueFullError
 
@@ -22,16 +31,25 @@ class UnknownModelError(RequestError):
         super().__init__(f"The model {asked[:200]!r} does not exist here. This server has {names}.", "model")
 
 
+class TooManyConnectionsError(QueueFullError):
+    def __init__(self, limit: int) -> None:
+        super().__init__(
+            f"The server has its limit of {limit} connections, and this one was idle. Try again."
+        )
+
+
 HANDLED = (RequestError, QueueFullError, RequestValidationError, HTTPException, EngineError, Exception)
 _REFUSALS: dict[str | int, Refusal] = {  # by code, or else by status
     "context_length_exceeded": "context_length",
     "model_not_found": "unknown_model",
+    "too_many_connections": "too_many_connections",
     400: "invalid",
     401: "unauthorized",
+    408: "timeout",
     413: "too_large",
     429: "queue_full",
 }
-
+_UNCOUNTED_REASONS = {404: "not_found", 405: "method_not_allowed", 500: "engine_error", 503: "unavailable"}
 
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -39,6 +57,7 @@ _ANTHROPIC_TYPES = {
     413: "request_too_large",
     429: "rate_limit_error",
     500: "api_error",
+    503: "api_error",
 }
 
 
@@ -75,10 +94,14 @@ def describe(error: Exception) -> Failure:
             return Failure(
                 error.status_code, error.detail, code="invalid_api_key" if error.status_code == 401 else None
             )
+        case TooManyConnectionsError():
+            return Failure(429, str(error), code="too_many_connections")
         case QueueFullError():
             return Failure(429, str(error), code="rate_limit_exceeded")
         case GrammarError():
             return Failure(400, str(error), code="invalid_schema")
+        case EngineUnavailableError():
+            return Failure(503, str(error))
         case EngineError():
             return Failure(500, str(error))
     return Failure(500, "The server failed; its log has the cause.")
@@ -98,18 +121,50 @@ def error_response(error: Exception, path: str) -> Response:
     failure = describe(error)
     body = failure.anthropic_body() if path.startswith(ANTHROPIC_PATH) else failure.openai_body()
     headers = error.headers if isinstance(error, HTTPException) else None
-    if failure.status == 429:
+    if failure.status in (429, 503):
         headers = {"Retry-After": "1"}
     return Response(json.dumps(body), failure.status, headers, "application/json")
 
 
-def refuse(metrics: Metrics, error: Exception, path: str) -> Response:
-    """Count a refused request, and give its response."""
+def _refusal(failure: Failure) -> Refusal | None:
+    return _REFUSALS.get(failure.code or "") or _REFUSALS.get(failure.status)
+
+
+def record_failure(record: RequestRecord, error: Exception) -> None:
     failure = describe(error)
-    if reason := _REFUSALS.get(failure.code or "") or _REFUSALS.get(failure.status):
-        metrics.refused[reason].inc()
-    return error_response(error, path)
+    reason = _refusal(failure) or _UNCOUNTED_REASONS.get(failure.status, "invalid")
+    record.end("refused" if failure.status < 500 else "failed", reason, _loggable(error), failure.param)
+
+
+def _loggable(error: Exception) -> str:
+    """What the log may say of an error. The client's message will not do, as it may quote the request."""
+    match error:
+        case HTTPException():
+            return error.detail
+        case ContextOverflowError() | QueueFullError() | EngineError():
+            return str(error)
+        case RequestValidationError():
+            fault = error.errors()[0]
+            cause = fault.get("ctx", {}).get("error")
+            return _loggable(cause) if isinstance(cause, Exception) else str(fault["type"])
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if not frames:
+        return type(error).__name__
+    code = frames[-1].f_code
+    if str(error) in code.co_consts:  # a literal in the source quotes nothing
+        return str(error)
+    return f"{type(error).__name__} in {code.co_qualname}"
+
+
+def refuse(metrics: Metrics, error: Exception, scope: Scope) -> Response:
+    """Count a refused request, note the reason for its line in the log, and give its response."""
+    record: RequestRecord = scope["record"]
+    if not record.outcome:  # else the error only follows from the connection's end
+        record_failure(record, error)
+        if reason := _refusal(describe(error)):
+            metrics.refused[reason].inc()
+    return error_response(error, scope["path"])
 
 
 async def handle(request: Request, error: Exception) -> Response:
-    return refuse(request.scope["context"].service.metrics, error, request.scope["path"])
+    return refuse(request.scope["context"].service.metrics, error, request.scope)

@@ -33,7 +33,9 @@ class RequestMiddleware:
         if tenant is None:
             advice = "The API key is missing or wrong. Send it as Authorization: Bearer KEY, or as x-api-key."
             error = HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
-            return await refuse(self._service.metrics, error, scope["path"])(scope, receive, send)
+            return await refuse(self._service.metrics, error, scope)(scope, receive, send)
+        if tenant:
+            scope["record"].key_number = self._tenants.index(tenant) + 1
         declared_size = int(headers.get("content-length", 0))
 
         def check_size() -> None:
@@ -49,6 +51,8 @@ class RequestMiddleware:
 
         with ExitStack() as cleanup:
             scope["context"] = context = RequestContext(self._service, tenant, time.monotonic(), cleanup)
+            if scope["method"] == "HEAD":  # uvicorn leaves the body out, going by the original scope
+                scope = {**scope, "method": "GET"}
             await self._app(scope, receive_within_limit, send)
 
     def _authenticate(self, headers: Headers) -> str | None:

@@ -13,7 +13,8 @@ from starlette.types import Receive, Scope, Send
 
 from longreach_engine import EngineError, Progress
 from longreach_server.api.context import RequestContext
-from longreach_server.api.errors import error_response
+from longreach_server.api.errors import error_response, record_failure
+from longreach_server.api.request_log import RequestRecord
 from longreach_server.api.schema import Json
 from longreach_server.generation import Delta, Generation, Job
 from longreach_server.service import Service
@@ -79,8 +80,9 @@ class Reply(Response):
         super().__init__()
         self._context, self._jobs, self._format = context, jobs, wire_format
         self._streamed, self._wants_progress = stream, progress
-        dropped_tokens = sum(job.prompt.dropped_tokens for job in jobs if not job.extra_choice)
-        self._extra_headers = {"x-dropped-tokens": str(dropped_tokens)}
+        self._prompts = [job.prompt for job in jobs if not job.extra_choice]
+        self._dropped_tokens = sum(prompt.dropped_tokens for prompt in self._prompts)
+        self._extra_headers = {"x-dropped-tokens": str(self._dropped_tokens)}
         self._updates: asyncio.Queue[_Update | EngineError] = asyncio.Queue()
         self._unfinished = len(jobs)
         self._keep_alives = 0  # since the last real event
@@ -103,14 +105,34 @@ class Reply(Response):
                 await response(scope, receive, send)
             self._done.set()
 
+        self._record: RequestRecord = scope["record"]
+        for prompt in self._prompts:
+            if prompt.dropped_tokens or prompt.dropped_messages:
+                self._record.log_truncation(
+                    len(prompt.tokens), prompt.dropped_tokens, prompt.dropped_messages
+                )
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(self._run(generation)) for generation in self._generations]
             tasks += group.create_task(wait_for_disconnect()), group.create_task(respond())
             await self._done.wait()
             for task in tasks:
                 task.cancel()
+        self._record_usage()
         # These refer back to the reply, and would keep its prompts until a full garbage collection.
         del self._generations, self._format
+
+    def _record_usage(self) -> None:
+        record, generations = self._record, self._generations
+        record.prompt_tokens = sum(len(prompt.tokens) for prompt in self._prompts)
+        record.cached_tokens = sum(generation.cached_tokens for generation in generations)
+        record.dropped_tokens = self._dropped_tokens
+        record.generated_tokens = sum(generation.generated for generation in generations)
+        if ttfts := [generation.ttft for generation in generations if generation.ttft is not None]:
+            record.ttft_ms = round(1000 * min(ttfts))
+
+    def _drop_slow_client(self) -> None:
+        self._record.end("aborted", "slow_reader")
+        self._done.set()
 
     async def _run(self, generation: Generation) -> None:
         try:
@@ -122,11 +144,12 @@ class Reply(Response):
         if isinstance(update, Delta) or (self._streamed and self._wants_progress):
             self._updates.put_nowait((index, update))
         if self._streamed and self._updates.qsize() > MAX_BACKLOG:
-            self._done.set()
+            self._drop_slow_client()
 
     async def _next_update(self) -> _Update:
         queued = await self._updates.get()
         if isinstance(queued, EngineError):
+            record_failure(self._record, queued)
             raise queued
         _, update = queued
         if isinstance(update, Delta) and update.finish_reason:
@@ -152,7 +175,7 @@ class Reply(Response):
 
     async def _stream(self, send: Send) -> None:
         async def write(events: Iterable[bytes], more: bool = True) -> None:
-            stall_timer = asyncio.get_running_loop().call_later(MAX_STALL, self._done.set)
+            stall_timer = asyncio.get_running_loop().call_later(MAX_STALL, self._drop_slow_client)
             await send({"type": "http.response.body", "body": b"".join(events), "more_body": more})
             stall_timer.cancel()
 

@@ -117,5 +117,6 @@ def test_keep_alives_can_be_turned_off_and_nothing_that_users_send_is_logged(tin
         server.http.headers["authorization"] = "Bearer SECRET"
         assert server.complete(token_ids(8000), stream=True, max_tokens=1).text.count("\n\n") == 2
         assert server.complete("PRIVATE", top_p="PRIVATE").status_code == 400
-        server.process.terminate()
-        assert server.process.stderr.read() == ""
+        log = server.startup_log + server.stop()
+        assert log.count("route=/v1/completions") == 3
+        assert not any(secret in log for secret in ("PRIVATE", "SECRET", "OTHER"))

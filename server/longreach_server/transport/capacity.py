@@ -1,0 +1,71 @@
+"""Keeping the open connections within the limit on open files."""
+
+import asyncio
+import resource
+import time
+from collections import OrderedDict
+from contextlib import suppress
+from typing import Protocol
+
+GRACE_SECONDS = 1.0  # for which a connection may be idle before a new one can take its place
+_OTHER_FILES = 64  # kept for the process's own use
+_SPARE_CONNECTIONS = 8192  # beyond --max-queue, if the limit on open files allows
+
+
+def claim_open_files(max_queue: int) -> int:
+    """Raise the soft limit on open files as far as is useful. Returns how many connections then fit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    files = min(hard, max_queue + max(max_queue, _SPARE_CONNECTIONS) + _OTHER_FILES)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, files), hard))
+    return max(2, files - _OTHER_FILES)
+
+
+def queue_that_fits(max_connections: int) -> int:
+    """The queue must fill before the connections do, or nothing could be told 429 and probes would hang."""
+    return max_connections * 7 // 8
+
+
+class Evictable(Protocol):
+    def evict(self) -> None: ...
+
+
+class ConnectionSlots:
+    """Counts the open connections. One is idle while the server waits for any part of its request."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit, self._open = limit, 0
+        self._idle_since: OrderedDict[Evictable, float] = OrderedDict()  # oldest first
+        self._freed = asyncio.Event()
+
+    def opened(self, connection: Evictable) -> None:
+        self._open += 1
+        self.mark_idle(connection)
+
+    def closed(self, connection: Evictable) -> None:
+        self._open -= 1
+        self._idle_since.pop(connection, None)
+        self._freed.set()
+
+    def mark_idle(self, connection: Evictable) -> None:
+        """A connection that is idle already keeps its age."""
+        self._idle_since.setdefault(connection, time.monotonic())
+
+    def mark_active(self, connection: Evictable) -> None:
+        self._idle_since.pop(connection, None)
+
+    async def make_room(self) -> None:
+        """Return once another connection fits. If need be, evict the one that has been idle for longest."""
+        while self._open >= self.limit:
+            wait = GRACE_SECONDS
+            if self._idle_since:
+                oldest, since = next(iter(self._idle_since.items()))
+                wait -= time.monotonic() - since
+                if wait <= 0:
+                    del self._idle_since[oldest]
+                    oldest.evict()
+                    await asyncio.sleep(0)  # a transport closes in the loop's next round
+                    continue
+            self._freed.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(wait):
+                    await self._freed.wait()
