@@ -51,8 +51,6 @@ class RequestMiddleware:
 
         with ExitStack() as cleanup:
             scope["context"] = context = RequestContext(self._service, tenant, time.monotonic(), cleanup)
-            if scope["method"] == "HEAD":  # uvicorn leaves the body out, going by the original scope
-                scope = {**scope, "method": "GET"}
             await self._app(scope, receive_within_limit, send)
 
     def _authenticate(self, headers: Headers) -> str | None:

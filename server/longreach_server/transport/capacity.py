@@ -30,32 +30,34 @@ class Evictable(Protocol):
 
 
 class ConnectionSlots:
-    """Counts the open connections. One is idle while the server waits for any part of its request."""
+    """Counts the open connections. One is idle while the server waits for its client to send or to read."""
 
     def __init__(self, limit: int) -> None:
-        self.limit, self._open = limit, 0
+        self.limit = limit
+        self._open: set[Evictable] = set()
         self._idle_since: OrderedDict[Evictable, float] = OrderedDict()  # oldest first
         self._freed = asyncio.Event()
 
     def opened(self, connection: Evictable) -> None:
-        self._open += 1
+        self._open.add(connection)
         self.mark_idle(connection)
 
     def closed(self, connection: Evictable) -> None:
-        self._open -= 1
+        self._open.discard(connection)
         self._idle_since.pop(connection, None)
         self._freed.set()
 
     def mark_idle(self, connection: Evictable) -> None:
         """A connection that is idle already keeps its age."""
-        self._idle_since.setdefault(connection, time.monotonic())
+        if connection in self._open:
+            self._idle_since.setdefault(connection, time.monotonic())
 
     def mark_active(self, connection: Evictable) -> None:
         self._idle_since.pop(connection, None)
 
     async def make_room(self) -> None:
         """Return once another connection fits. If need be, evict the one that has been idle for longest."""
-        while self._open >= self.limit:
+        while len(self._open) >= self.limit:
             wait = GRACE_SECONDS
             if self._idle_since:
                 oldest, since = next(iter(self._idle_since.items()))

@@ -26,7 +26,7 @@ from longreach_server.transport.uploads import MIN_RATE
 
 HEAD_SECONDS = 30  # for a request's line and headers to arrive
 MAX_HEAD = 64 << 10  # bytes
-_LINGER_SECONDS = 2  # for a client to read a refusal before its connection closes
+_LINGER_SECONDS = 5  # for a client to read what is left before its connection is reset
 _ORIGIN = re.compile(rb"https?://[^/]*", re.IGNORECASE)
 
 
@@ -36,7 +36,7 @@ class Connection(H11Protocol):
     ) -> None:
         super().__init__(config, state, app_state={})
         self._slots, self._metrics = slots, metrics
-        self._timer: asyncio.TimerHandle | None = None  # runs while a head is awaited
+        self._timer: asyncio.TimerHandle | None = None  # runs while a head is awaited, or the end
         self._refused = False
         self.app = self._serve
 
@@ -69,10 +69,19 @@ class Connection(H11Protocol):
             return
         if self.conn.their_state is not h11.IDLE:
             self._cancel_timer()
-        if self.conn.their_state in (h11.IDLE, h11.SEND_BODY):
-            self._slots.mark_idle(self)
-        else:
-            self._slots.mark_active(self)
+        self._update_idleness()
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self._update_idleness()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._update_idleness()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._update_idleness()
 
     def evict(self) -> None:
         error = TooManyConnectionsError(self._slots.limit)
@@ -81,7 +90,8 @@ class Connection(H11Protocol):
             self._write(error_response(error, ""), RequestRecord.of(self._unparsed_scope()))
         else:
             self._refuse(error)
-        self.transport.close()
+        self.transport.close()  # once its buffer has been written
+        self._abort_later()
 
     def send_400_response(self, msg: str) -> None:
         problem = f"The request is not valid HTTP/1.x, or its headers are over {MAX_HEAD >> 10} KiB."
@@ -120,9 +130,19 @@ class Connection(H11Protocol):
             self.cycle.message_event.set()
         self.transport.write_eof()
         self.flow.resume_reading()
-        self._slots.mark_idle(self)
+        self._update_idleness()
+        self._abort_later()
+
+    def _abort_later(self) -> None:
         self._cancel_timer()
-        self._timer = self.loop.call_later(_LINGER_SECONDS, self.transport.close)
+        self._timer = self.loop.call_later(_LINGER_SECONDS, self.transport.abort)
+
+    def _update_idleness(self) -> None:
+        awaits_request = self.conn.their_state in (h11.IDLE, h11.SEND_BODY)
+        if awaits_request or self.flow.write_paused or self._refused or self.transport.is_closing():
+            self._slots.mark_idle(self)
+        else:
+            self._slots.mark_active(self)
 
     def _answer(self, scope: dict[str, Any], error: Exception) -> None:
         logged_by_application = "record" in scope

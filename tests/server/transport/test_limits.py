@@ -8,6 +8,7 @@ from contextlib import ExitStack
 import pytest
 
 from longreach_server.transport import capacity, connection, uploads
+from longreach_server.transport import server as http_server
 from support import serving
 from support.in_process import serving_in_process
 from support.raw_http import BODY, connect, head, read_response, read_to_end
@@ -66,6 +67,15 @@ def test_idle_connections_give_way_with_429_and_a_running_request_does_not(tiny,
             assert read_response(newcomers[-1]).status == 200
         assert read_response(running).status == 200
         assert server.metric("longreach_refused_requests_total", reason="too_many_connections") >= 3
+
+
+@pytest.mark.slow
+def test_a_client_that_reads_nothing_gives_way(tiny, monkeypatch):
+    monkeypatch.setattr(connection, "_LINGER_SECONDS", 0)
+    monkeypatch.setattr(http_server, "MAX_STALL", 3600)
+    with serving_in_process(tiny, max_connections=1) as server, connect(server) as client:
+        client.sendall(head(line="GET /metrics HTTP/1.1", length=None) * 700)
+        assert server.http.get("/health").status_code == 200
 
 
 @pytest.mark.slow
