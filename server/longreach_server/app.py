@@ -65,7 +65,7 @@ async def run(settings: ServerSettings, engine: Engine, listener: socket.socket)
 
 
 def _fit_queue(settings: ServerSettings, max_connections: int) -> ServerSettings:
-    max_queue = min(settings.max_queue, queue_that_fits(max_connections))
+    max_queue = min(settings.max_queue, queue_that_fits(max_connections, len(set(settings.api_keys))))
     if max_queue < settings.max_queue:
         _log.warning(
             "The limit on open files allows %d connections, so --max-queue is %d, not %d. Raise `ulimit -n`.",

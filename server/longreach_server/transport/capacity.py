@@ -15,14 +15,15 @@ _SPARE_CONNECTIONS = 8192  # beyond --max-queue, if the limit on open files allo
 def claim_open_files(max_queue: int) -> int:
     """Raise the soft limit on open files as far as is useful. Returns how many connections then fit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    files = min(hard, max_queue + max(max_queue, _SPARE_CONNECTIONS) + _OTHER_FILES)
+    files = min(hard, max_queue + max(2 * max_queue, _SPARE_CONNECTIONS) + _OTHER_FILES)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, files), hard))
     return max(2, files - _OTHER_FILES)
 
 
-def queue_that_fits(max_connections: int) -> int:
+def queue_that_fits(max_connections: int, keys: int) -> int:
     """The queue must fill before the connections do, or nothing could be told 429 and probes would hang."""
-    return max_connections * 7 // 8
+    overshoot = 2 if keys > 1 else 1  # each key still gets its share of a full queue
+    return max(1, max_connections * 7 // 8 // overshoot)
 
 
 class Evictable(Protocol):

@@ -69,6 +69,10 @@ def test_idle_connections_give_way_with_429_and_a_running_request_does_not(tiny,
         assert server.metric("longreach_refused_requests_total", reason="too_many_connections") >= 3
 
 
+def test_a_low_limit_on_files_leaves_connections_to_spare_when_every_key_has_its_share():
+    assert 2 * capacity.queue_that_fits(960, keys=3) <= capacity.queue_that_fits(960, keys=1) < 960
+
+
 @pytest.mark.slow
 def test_a_client_that_reads_nothing_gives_way(tiny, monkeypatch):
     monkeypatch.setattr(connection, "_LINGER_SECONDS", 0)
