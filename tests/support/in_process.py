@@ -24,10 +24,11 @@ from longreach_engine.startup.core import load_core
 from longreach_engine.system import ipc
 from longreach_engine.worker.connection import ClientConnection
 from longreach_engine.worker.loop import EngineLoop
-from longreach_server.app import create_server
+from longreach_server.app import create_app
 from longreach_server.checkpoint import read_text_config
 from longreach_server.service import Service
 from longreach_server.settings import ServerSettings
+from longreach_server.transport.server import HttpServer
 from support.driving import TEST_DEFAULTS
 from support.serving import Client
 
@@ -129,7 +130,7 @@ class InProcessServer(Client):
 
 
 @contextmanager
-def serving_in_process(model, **options):
+def serving_in_process(model, max_connections=1024, **options):
     """`options` are fields of `ServerSettings` or of `EngineConfig`."""
     own = {field.name: options.pop(field.name) for field in fields(ServerSettings) if field.name in options}
     settings = ServerSettings(str(model), **own)
@@ -139,7 +140,7 @@ def serving_in_process(model, **options):
     async def serve(listener):
         async with ThreadEngine(config) as engine:
             service = Service(settings, engine, read_text_config(engine.info.checkpoint, settings))
-            server = create_server(service)
+            server = HttpServer(create_app(service), service, max_connections)
             started.set_result((service, server))
             await server.serve([listener])
 

@@ -33,7 +33,9 @@ class RequestMiddleware:
         if tenant is None:
             advice = "The API key is missing or wrong. Send it as Authorization: Bearer KEY, or as x-api-key."
             error = HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
-            return await refuse(self._service.metrics, error, scope["path"])(scope, receive, send)
+            return await refuse(self._service.metrics, error, scope)(scope, receive, send)
+        if tenant:
+            scope["record"].key_number = self._tenants.index(tenant) + 1
         declared_size = int(headers.get("content-length", 0))
 
         def check_size() -> None:
