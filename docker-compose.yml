@@ -5,14 +5,15 @@ x-common: &common
   restart: unless-stopped
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
-  logging: {driver: local} # which rotates
+  logging: {driver: local, options: {max-size: 50m, max-file: "5"}}
+  ulimits: {nofile: 65536} # each connection takes one, and two in the router
 
 x-server: &server
   <<: *common
-  build: {context: ., dockerfile: deploy/Dockerfile, target: cpu}
+  build: {context: ., dockerfile: deploy/Dockerfile}
   command: [serve]
   init: true
-  stop_grace_period: 45s # open requests get 30, and the disk cache 10
+  stop_grace_period: 50s # the server stops within 45: open requests get 30, and the disk cache 10
   environment:
     LONGREACH_MODEL: ${LONGREACH_MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
     LONGREACH_CACHE_DIR: ${LONGREACH_CACHE_DIR-/data/kv}
@@ -26,13 +27,14 @@ x-server: &server
     LONGREACH_CHAT_TEMPLATE_DATE:
     LONGREACH_CHAT_TEMPLATE_KWARGS:
     LONGREACH_CONTEXT_PARALLEL:
-    LONGREACH_DEVICE:
     LONGREACH_DTYPE:
     LONGREACH_HOST_CACHE:
     LONGREACH_KEEP_ALIVE:
     LONGREACH_KERNELS:
     LONGREACH_KV_DTYPE:
     LONGREACH_KV_MEMORY:
+    LONGREACH_LOG_FORMAT:
+    LONGREACH_LOG_LEVEL:
     LONGREACH_MAX_CONTEXT:
     LONGREACH_MAX_QUEUE:
     LONGREACH_QUANTIZE:
@@ -55,11 +57,13 @@ x-server: &server
         link.request('GET', '/health'); sys.exit(link.getresponse().status != 200)
     interval: 10s
     timeout: 5s
+    retries: 2 # /health itself waits for 25 s without progress
     start_period: 1h # the first start downloads the model; the first success ends this
 
 services:
   server:
     <<: *server
+    extends: {file: "docker-compose.${HARDWARE:-cpu}.yml", service: server}
     ports: ["127.0.0.1:${LONGREACH_PORT:-8000}:8000"]
     volumes: [models:/data/models, kernels:/data/kernels, kv:/data/kv]
 
@@ -88,6 +92,7 @@ services:
 
   replica:
     <<: *server
+    extends: {file: "docker-compose.${HARDWARE:-cpu}.yml", service: replica}
     profiles: [replicas]
     depends_on: {server: {condition: service_healthy}} # which has then downloaded and compiled for both
     volumes: [models:/data/models, kernels:/data/kernels, replica-kv:/data/kv]
@@ -97,22 +102,10 @@ services:
     profiles: [replicas]
     build: {context: ., dockerfile: deploy/Dockerfile, target: router}
     init: true
+    stop_grace_period: 35s # open requests get 30
     depends_on: {replica: {condition: service_healthy}}
     ports: ["127.0.0.1:${ROUTER_PORT:-8080}:8080"]
-    command:
-      - --host=0.0.0.0
-      - --port=8080
-      - --worker-urls
-      - http://server:8000
-      - http://replica:8000
-      - --policy=cache_aware
-      - --balance-abs-threshold=8 # a queue of long prompts soon costs more than a miss
-      - --health-check-interval-secs=5
-      - --cb-failure-threshold=2 # fewer than a request's five tries, so that it reaches a live replica
-      - --cb-timeout-duration-secs=5
-      - --request-timeout-secs=7200
-      - --history-backend=none
-      - --log-level=warn
+    volumes: [./deploy/haproxy:/etc/haproxy:ro]
 
 volumes:
   models:

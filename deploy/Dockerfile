@@ -1,15 +1,15 @@
 # Three images, chosen by --target: cpu (the default), gpu and router. Build from the repository's root.
-FROM python:3.11.13-slim-bookworm AS base
+FROM debian:12.11-slim AS router
+RUN apt-get update && apt-get install -y --no-install-recommends haproxy && rm -rf /var/lib/apt/lists/*
+USER 10001
+# On this signal, HAProxy lets open requests finish.
+STOPSIGNAL SIGUSR1
+ENTRYPOINT ["haproxy", "-db", "-f", "/etc/haproxy/haproxy.cfg"]
+
+FROM python:3.11.13-slim-bookworm AS server
 ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/opt/constraints.txt PATH=/opt/venv/bin:$PATH
 COPY constraints.txt /opt/constraints.txt
 RUN useradd --uid 10001 --create-home longreach && python3 -m venv /opt/venv
-
-FROM base AS router
-RUN pip install sglang-router
-USER 10001
-ENTRYPOINT ["python", "-m", "sglang_router.launch_router"]
-
-FROM base AS server
 ENV HF_HOME=/data/models XDG_CACHE_HOME=/data/kernels TRITON_CACHE_DIR=/data/kernels/triton LONGREACH_HOST=0.0.0.0
 # A new volume takes its owner from the folder that it covers.
 RUN install -d -o longreach -g longreach -m 700 /data/models /data/kernels /data/kv
@@ -18,6 +18,8 @@ ENTRYPOINT ["longreach"]
 CMD ["serve"]
 
 FROM server AS gpu
+# GKE mounts the driver here, and does not run ldconfig. Triton also looks for libcuda in LD_LIBRARY_PATH.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 # Triton compiles a small C launcher for each kernel. PyPI's torch brings Triton and CUDA's libraries.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev libgomp1 && rm -rf /var/lib/apt/lists/*
 RUN pip install torch

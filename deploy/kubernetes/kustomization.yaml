@@ -8,3 +8,11 @@ configMapGenerator:
     literals: # any of the server's settings; a change restarts the pods
       - LONGREACH_MODEL=HuggingFaceTB/SmolLM2-360M-Instruct
       - LONGREACH_DEVICE=cuda
+      - LONGREACH_TENSOR_PARALLEL=1
+      - LONGREACH_CONTEXT_PARALLEL=1
+patches:
+  - target: {kind: Deployment, name: longreach}
+    patch: |
+      - op: replace
+        path: /spec/template/spec/containers/0/resources/limits/nvidia.com~1gpu
+        value: 1 # GPUs in each pod: LONGREACH_TENSOR_PARALLEL times LONGREACH_CONTEXT_PARALLEL

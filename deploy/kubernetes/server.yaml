@@ -16,7 +16,7 @@ spec:
     spec:
       enableServiceLinks: false # the Service would set LONGREACH_PORT to a URL
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 50
+      terminationGracePeriodSeconds: 60 # preStop takes 5, and the server stops within 45
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
@@ -32,19 +32,22 @@ spec:
             - {name: http, containerPort: 8000}
           resources:
             requests: {cpu: "4", memory: 8Gi}
-            limits: {nvidia.com/gpu: 1}
+            limits: {nvidia.com/gpu: 1} # set in kustomization.yaml
           startupProbe: # an hour, for the download
             httpGet: {path: /health, port: http}
             periodSeconds: 5
+            timeoutSeconds: 5
             failureThreshold: 720
-          readinessProbe:
+          readinessProbe: # /health fails once the engine has made no progress for 25 s
             httpGet: {path: /health, port: http}
             periodSeconds: 5
             timeoutSeconds: 5
-          livenessProbe:
+            failureThreshold: 2
+          livenessProbe: # two minutes in which to recover, since a restart loses the KV in memory
             httpGet: {path: /health, port: http}
+            periodSeconds: 10
             timeoutSeconds: 5
-            failureThreshold: 6
+            failureThreshold: 12
           lifecycle:
             preStop: # the endpoint picker needs a moment to learn that the pod is going
               exec: {command: [sleep, "5"]}
@@ -53,8 +56,10 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: data, mountPath: /data}
+            - {name: shm, mountPath: /dev/shm}
       volumes:
         - {name: data, emptyDir: {}}
+        - {name: shm, emptyDir: {medium: Memory, sizeLimit: 8Gi}} # for NCCL's buffers between ranks
 ---
 apiVersion: v1
 kind: Service

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -21,15 +22,23 @@ def read(path):
     return next(yaml.safe_load_all((ROOT / path).read_text()))
 
 
+def compose_services(folder, settings, *arguments):
+    """What Compose makes of a copy of the shipped files, with these lines in .env."""
+    for path in ROOT.glob("docker-compose*.yml"):
+        if "override" not in path.name:
+            shutil.copy(path, folder)
+    (folder / "deploy").symlink_to(ROOT / "deploy")
+    (folder / ".env").write_text("\n".join(settings))
+    command = ["docker-compose", *arguments, "config", "--format", "json"]
+    return json.loads(subprocess.check_output(command, cwd=folder))["services"]
+
+
 @pytest.mark.slow
 @needs("docker-compose")
 @pytest.mark.parametrize("profile", [[], ["--profile", "replicas"]])
-@pytest.mark.parametrize("gpu", [[], ["-f", "docker-compose.gpu.yml"]])
+@pytest.mark.parametrize("gpu", [[], ["HARDWARE=gpu"]])
 def test_every_profile_is_valid_pinned_and_on_loopback(tmp_path, gpu, profile):
-    (tmp_path / "env").write_text("LONGREACH_PORT=8123\nLONGREACH_KV_MEMORY=1GiB\n")
-    command = ["docker-compose", "--env-file", tmp_path / "env", "-f", "docker-compose.yml", *gpu, *profile]
-    config = json.loads(subprocess.check_output([*command, "config", "--format", "json"], cwd=ROOT))
-    services = config["services"]
+    services = compose_services(tmp_path, ["LONGREACH_PORT=8123", "LONGREACH_KV_MEMORY=1GiB", *gpu], *profile)
     assert len(services) == 3 + len(profile)
     assert services["server"]["ports"][0]["published"] == "8123"
     assert services["server"]["environment"]["LONGREACH_KV_MEMORY"] == "1GiB"
@@ -42,9 +51,28 @@ def test_every_profile_is_valid_pinned_and_on_loopback(tmp_path, gpu, profile):
         )
 
 
+@pytest.mark.slow
+@needs("docker-compose")
+@pytest.mark.parametrize(
+    "files", [[], [f"--file=docker-compose{part}.yml" for part in ("", ".gpu", ".override")]]
+)
+def test_gpu_servers_take_the_override_file_and_have_room_for_several_ranks(tmp_path, files):
+    (tmp_path / "docker-compose.override.yml").write_text("services: {server: {volumes: [./mine:/model]}}")
+    settings = ["SERVER_GPU=0,1", "REPLICA_GPU=2,3", "" if files else "HARDWARE=gpu"]
+    services = compose_services(tmp_path, settings, *files, "--profile", "replicas")
+    assert "/model" in [volume["target"] for volume in services["server"]["volumes"]]
+    for service, gpus in (services["server"], "0,1"), (services["replica"], "2,3"):
+        (reserved,) = service["deploy"]["resources"]["reservations"]["devices"]
+        assert service["build"]["target"] == "gpu" and reserved["count"] == -1  # all
+        assert service["environment"]["LONGREACH_DEVICE"] == "cuda"
+        assert service["environment"]["CUDA_VISIBLE_DEVICES"] == gpus
+        assert int(service["shm_size"]) >= 2**30
+
+
 def test_every_flag_can_be_set_in_the_env_file():
     flags = {flag.envvar for flag in typer.main.get_command(app).commands["serve"].params}
-    passed = set(SERVICES["server"]["environment"])
+    on_cpu = read("docker-compose.cpu.yml")["services"]
+    passed = {*SERVICES["server"]["environment"], *on_cpu["server"]["environment"]}
     assert flags ^ passed == {"LONGREACH_HOST", "LONGREACH_PORT", "HF_TOKEN"}
     files = "".join(path.read_text() for path in ROOT.glob("docker-compose*.yml"))
     assert set(EXAMPLE) == passed | set(re.findall(r"\$\{(\w+)", files))

@@ -1,20 +1,20 @@
-"""Two real replicas behind the real router, on the compose file's own flags."""
+"""Two real replicas behind the real router, on its shipped configuration."""
 
 import json
 import random
-import sys
+import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
+import anthropic
 import httpx
 import openai
 import pytest
 
-from support.deployment import SERVICES, free_port, running
+from support.deployment import needs, routing
 from support.models import words, write_model
 from support.serving import eventually, serving
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, needs("haproxy")]
 
 KEY = {"Authorization": "Bearer one"}
 
@@ -27,23 +27,9 @@ def replicas(tmp_path_factory):
         yield first, second
 
 
-@contextmanager
-def routing(replicas, *flags):
-    port, urls = free_port(), {"http://server:8000": replicas[0].url, "http://replica:8000": replicas[1].url}
-    command = [
-        *(sys.executable, "-m", "sglang_router.launch_router"),
-        *(urls.get(word, word) for word in SERVICES["router"]["command"]),
-        *(
-            "--host=127.0.0.1",
-            f"--port={port}",
-            "--prometheus-host=127.0.0.1",
-            f"--prometheus-port={free_port()}",
-        ),
-        *flags,
-    ]
-    with running(
-        command, port, lambda router: router.get("/workers").text.count('"is_healthy":true') == 2
-    ) as router:
+@pytest.fixture
+def router(replicas):
+    with routing([replica.url for replica in replicas]) as router:
         yield router
 
 
@@ -68,35 +54,70 @@ def hit_rate(client, model, seed):
     return cached / sum(usage["prompt_tokens"] for usage in usages)
 
 
-def test_routed_chats_hit_as_on_one_replica_and_more_than_in_turns(replicas):
+def test_routed_chats_hit_as_on_one_replica_and_more_than_in_turns(replicas, router):
     model = replicas[0].model
-    with routing(replicas) as router:
-        routed = hit_rate(router, model, 1)
+    routed = hit_rate(router, model, 1)
     assert all(replica.metric("vllm:prefix_cache_hits_total") for replica in replicas)
-    with routing(replicas, "--policy=round_robin") as router:
-        in_turns = hit_rate(router, model, 2)
+    with routing([replica.url for replica in replicas], "roundrobin") as round_robin:
+        in_turns = hit_rate(round_robin, model, 2)
     assert routed > max(hit_rate(replicas[0].http, model, 3) - 0.05, in_turns)
 
 
-def test_the_sdk_works_through_the_router_and_keys_keep_their_caches_apart(replicas):
-    with routing(replicas) as router:
-        one, two = (openai.OpenAI(base_url=f"{router.base_url}/v1", api_key=key) for key in ("one", "two"))
-        model, text = one.models.list().data[0].id, words(300, 7)
-        usages = [
-            client.chat.completions.create(
-                model=model, messages=[{"role": "user", "content": text}], max_tokens=1
-            ).usage
-            for client in (one, one, two)
-        ]
-        assert [usage.prompt_tokens_details.cached_tokens for usage in usages[1:]] == [
-            usages[0].prompt_tokens - 1,
-            0,
-        ]
-        assert one.completions.create(model=model, prompt=text, max_tokens=1).usage.completion_tokens == 1
-        assert one.responses.create(model=model, input=text, max_output_tokens=1).usage.output_tokens == 1
+@pytest.mark.parametrize("api", ["chat", "completions", "responses", "messages"])
+def test_keys_and_salts_keep_their_caches_apart_in_every_api(replicas, router, api):
+    text = f"{api} {words(300, 7)}"
+    messages = [{"role": "user", "content": text}]
+
+    def cached_tokens(key, salt):
+        sdk = openai.OpenAI(base_url=f"{router.base_url}/v1", api_key=key)
+        fields = {"model": sdk.models.list().data[0].id, "extra_body": {"cache_salt": f"{api} {salt}"}}
+        if api == "messages":
+            sdk = anthropic.Anthropic(base_url=str(router.base_url), api_key=key)
+            with sdk.messages.stream(messages=messages, max_tokens=1, **fields) as stream:
+                return stream.get_final_message().usage.cache_read_input_tokens
+        if api == "responses":
+            usage = sdk.responses.create(input=text, max_output_tokens=1, **fields).usage
+            return usage.input_tokens_details.cached_tokens
+        if api == "chat":
+            usage = sdk.chat.completions.create(messages=messages, max_tokens=1, **fields).usage
+        else:
+            usage = sdk.completions.create(prompt=text, max_tokens=1, **fields).usage
+        return usage.prompt_tokens_details.cached_tokens
+
+    assert [cached_tokens(*tenant) for tenant in (("one", "a"), ("one", "b"), ("two", "a"))] == [0, 0, 0]
+    assert cached_tokens("one", "a") >= 300
 
 
-def test_killing_a_replica_loses_only_its_open_requests(replicas):
+def test_tokens_are_counted_and_served_and_refusals_come_back(replicas, router):
+    messages = [{"role": "user", "content": words(20)}]
+    tokens = router.post("/tokenize", json={"messages": messages}, headers=KEY).json()["tokens"]
+    sdk = anthropic.Anthropic(base_url=str(router.base_url), api_key="two")
+    assert sdk.messages.count_tokens(model=replicas[0].model, messages=messages).input_tokens == len(tokens)
+    reply = router.post("/v1/completions", json={"prompt": tokens, "max_tokens": 1}, headers=KEY)
+    assert reply.json()["usage"]["prompt_tokens"] == len(tokens)
+    assert router.get("/v1/models").status_code == 401
+    for headers, status in [(KEY, 413), ({}, 401)] * 5:  # refused while the body is still being sent
+        assert (
+            router.post("/v1/completions", json={"prompt": "a" * 2**24}, headers=headers).status_code
+            == status
+        )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_disconnects_aborts_its_request(replicas, router, stream):
+    def total(metric, **labels):
+        return sum(replica.metric(metric, **labels) for replica in replicas)
+
+    aborted = total("vllm:request_success_total", finished_reason="abort")
+    body = json.dumps({"prompt": "the", "max_tokens": 60000, "ignore_eos": True, "stream": stream})
+    head = f"Host: router\r\nx-api-key: one\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+    with socket.create_connection((router.base_url.host, router.base_url.port)) as client:
+        client.sendall(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
+        eventually(lambda: total("vllm:num_requests_running") == 1)
+    eventually(lambda: total("vllm:request_success_total", finished_reason="abort") == aborted + 1)
+
+
+def test_killing_a_replica_loses_only_its_open_requests(replicas, router):
     """This one comes last."""
     model = replicas[0].model
 
@@ -120,7 +141,7 @@ def test_killing_a_replica_loses_only_its_open_requests(replicas):
     def open_requests():
         return [replica.metric("vllm:num_requests_running") for replica in replicas]
 
-    with routing(replicas) as router, ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor(4) as pool:
         streams = [pool.submit(stream, router, seed) for seed in range(4)]
         eventually(lambda: sum(open_requests()) == 4)
         doomed, spared = open_requests()

@@ -3,6 +3,7 @@
 import shutil
 import socket
 import subprocess
+import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -43,3 +44,23 @@ def running(command, port, ready):
             yield client
         finally:
             process.kill()
+
+
+@contextmanager
+def routing(urls, balance="hash var(txn.key)"):
+    """HAProxy on the shipped configuration, with loopback's addresses, in front of two replicas."""
+    port, (server, replica) = free_port(), (url.removeprefix("http://") for url in urls)
+    config = (ROOT / "deploy/haproxy/haproxy.cfg").read_text()
+    for shipped, local in {
+        "bind :8080": f"bind 127.0.0.1:{port}",
+        "server:8000": server,
+        "replica:8000": replica,
+        "balance hash var(txn.key)": f"balance {balance}",
+    }.items():
+        assert shipped in config
+        config = config.replace(shipped, local)
+    with tempfile.NamedTemporaryFile("w") as file:
+        print(config, file=file, flush=True)
+        command = ["haproxy", "-db", "-f", file.name]
+        with running(command, port, lambda router: router.get("/health").is_success) as router:
+            yield router
