@@ -17,7 +17,7 @@ async def health(context: Context) -> dict[str, str]:
 
 @router.get("/server_info")
 async def server_info(context: Context) -> dict[str, str]:
-    """sglang-router asks this, without a key, for the name that it lists under /v1/models."""
+    """The model's name, for routers that ask without a key."""
     return {"served_model_name": context.service.model}
 
 
