@@ -1,5 +1,6 @@
 """Deciding how a chat's reply is constrained and parsed, from what the request asks and the template does."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -44,7 +45,7 @@ class ReplyPlanner:
         profile: Profile,
         conversation: Conversation,
         options: ReplyOptions,
-        prompt: list[int],
+        prompt: Sequence[int],
         namespace: tuple[str, ...],
     ) -> ReplyPlan:
         """This may compile a grammar, so call it off the event loop."""
@@ -82,7 +83,7 @@ class ReplyPlanner:
         )
 
     def _reasoning_state(
-        self, reasoning: ReasoningFormat, conversation: Conversation, prompt: list[int]
+        self, reasoning: ReasoningFormat, conversation: Conversation, prompt: Sequence[int]
     ) -> Literal["open", "closed", "unstarted"]:
         """A generation prompt may open the reasoning, or close it at once to turn thinking off."""
         opener, closer = reasoning.open.strip(), reasoning.close.strip()

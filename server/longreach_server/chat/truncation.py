@@ -1,6 +1,7 @@
 """Truncating a chat to the prompt budget: its oldest turns go first, then the middles of long messages."""
 
 from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate, chain, pairwise
@@ -21,39 +22,39 @@ class ChatTruncator:
     def fit(self, conversation: Conversation, budget: int | None, namespace: tuple[str, ...] = ()) -> Prompt:
         """Render and tokenize a chat, and truncate it if it is over the budget. None is no budget."""
 
-        def encode(messages: list[Message]) -> list[int]:
-            return self.template.encode(conversation.with_messages(messages), namespace)
+        def encode(messages: list[Message]) -> Sequence[int]:
+            return self.template.encode_array(conversation.with_messages(messages), namespace)
 
         messages = conversation.messages
-        whole = encode(messages)
-        if budget is None or len(whole) <= budget:
-            return Prompt(whole)
-        groups = _droppable_groups(messages)
+        tokens = encode(messages)
+        if budget is None or len(tokens) <= budget:
+            return Prompt(tokens)
+        length, groups = len(tokens), _droppable_groups(messages)
+        del tokens  # there may be millions
 
         def without(cut: int) -> list[Message]:
             dropped = set(chain.from_iterable(groups[:cut]))
             return [message for index, message in enumerate(messages) if index not in dropped]
 
         @cache
-        def encode_without(cut: int) -> list[int]:
-            return encode(without(cut)) if cut else whole
+        def length_without(cut: int) -> int:
+            return len(encode(without(cut))) if cut else length
 
-        def encode_with(texts: list[str]) -> list[int]:
+        def encode_with(texts: list[str]) -> Sequence[int]:
             return encode([replace(old, content=new) for old, new in zip(kept, texts, strict=True)])
 
-        kept, tokens = without(len(groups)), encode_without(len(groups))
-        if len(tokens) <= budget:
+        kept, shortest = without(len(groups)), length_without(len(groups))
+        if shortest <= budget:
             cuts = self._grid_cuts(conversation, groups, namespace)
-            cut = cuts[bisect_left(cuts, True, key=lambda cut: len(encode_without(cut)) <= budget)]
-            kept, tokens = without(cut), encode_without(cut)
-        else:
+            kept = without(_first_that_fits(cuts, lambda cut: length_without(cut) <= budget))
+        elif not self.truncator.may_stay_whole(shortest, budget):
             texts = [message.content for message in kept]
-            tokens = (
-                self.truncator.cut_middles(texts, encode_with, len(tokens), budget, escaped=True) or tokens
-            )
-        if len(tokens) >= self.truncator.limit:
-            raise ContextOverflowError(len(whole), self.truncator.limit, "messages")
-        return Prompt(tokens, len(whole) - len(tokens), len(messages) - len(kept))
+            if shortened := self.truncator.cut_middles(texts, encode_with, shortest, budget, True, namespace):
+                return Prompt(shortened, length - len(shortened), len(messages) - len(kept))
+            if shortest >= self.truncator.limit:
+                raise ContextOverflowError(length, self.truncator.limit, "messages")
+        tokens = encode(kept)
+        return Prompt(tokens, length - len(tokens), len(messages) - len(kept))
 
     def _grid_cuts(
         self, conversation: Conversation, groups: list[list[int]], namespace: tuple[str, ...]
@@ -80,6 +81,14 @@ class ChatTruncator:
             if end - start > grid // 2:  # dropping a large group must not drop the small ones after it too
                 cuts.add(cut + 1)
         return sorted(cuts)
+
+
+def _first_that_fits(cuts: list[int], fits: Callable[[int], bool]) -> int:
+    """The last cut fits. The search widens from there, so that it renders little more than is kept."""
+    width = 2
+    while width <= len(cuts) and fits(cuts[-width]):
+        width *= 2
+    return cuts[bisect_left(cuts, True, max(0, len(cuts) - width + 1), len(cuts) - width // 2, key=fits)]
 
 
 def _text_of(message: Message) -> str:

@@ -10,10 +10,11 @@ import re
 import secrets
 import threading
 from array import array
+from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable
-from functools import cache
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
 
 import tokenizers
@@ -22,11 +23,15 @@ from tokenizers import normalizers
 
 from longreach_engine import StartupError
 from longreach_engine.system.jsonfile import read_json
+from longreach_server.text import spans
+from longreach_server.text.cancellation import stop_if_cancelled
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _MARKER = re.compile(r"<.+>|\[.+\]")
 _CACHED_TOKENS = 1 << 23  # the capacity of the cache of tokenized text
 _ENTRY_TOKENS = 64  # an entry's overhead, in the same unit
+
+Rewrite = Callable[[str], str]  # a local change to a text, which is made to each part as it is tokenized
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -116,20 +121,78 @@ class Tokenizer:
     def encode(
         self, text: str, add_special_tokens: bool = False, namespace: tuple[str, ...] = ()
     ) -> list[int]:
+        return self.encode_array(text, add_special_tokens, namespace).tolist()
+
+    def encode_array(
+        self, text: str, add_special_tokens: bool, namespace: tuple[str, ...], rewrite: Rewrite = str
+    ) -> "array[int]":
         """Pieces between control tokens are cached, so a chat's next turn tokenizes only what is new."""
-        edges = [0, *(match.start() for match in self._boundary.finditer(text)), len(text)]
+        edges = chain([0], (match.start() for match in self._boundary.finditer(text)), [len(text)])
+        pieces = ((text, start, end) for start, end in pairwise(edges))
         ids = array("i")
-        for piece in self._encode_pieces([text[start:end] for start, end in pairwise(edges)], namespace):
-            ids += piece
-        if not add_special_tokens:
-            return ids.tolist()
-        has_bos = bool(ids) and ids[0] == self._bos and self._prefix_ids == [self._bos]
-        return ([] if has_bos else self._prefix_ids) + ids.tolist() + self._suffix_ids
+        for _, part in self._encode_parts(pieces, namespace, rewrite):
+            ids += part
+        if add_special_tokens:
+            has_bos = bool(ids) and ids[0] == self._bos and self._prefix_ids == [self._bos]
+            ids[:0] = array("i", [] if has_bos else self._prefix_ids)
+            ids.extend(self._suffix_ids)
+        return ids
 
     def count(self, texts: list[str], namespace: tuple[str, ...]) -> list[int]:
-        return [len(ids) for ids in self._encode_pieces(texts, namespace)]
+        counts = [0] * len(texts)
+        for index, part in self._encode_parts(((text, 0, len(text)) for text in texts), namespace, str):
+            counts[index] += len(part)
+        return counts
+
+    def locate(
+        self, text: str, escaped: bool, namespace: tuple[str, ...]
+    ) -> tuple[int, Callable[[int], int]]:
+        """A text's number of tokens, and a function from a token's index to that of its first character.
+
+        With `escaped`, control tokens count as the characters that they will be once escaped.
+        """
+        # Replacing the first character breaks the spelling and keeps the offsets.
+        rewrite: Rewrite = partial(self._guarded_start.sub, "(") if escaped else str
+        found = [
+            (span.start, span.end, span.skipped, len(span.ids))
+            for span in self._spans(text, 0, len(text), namespace, rewrite)
+        ]
+        firsts = list(accumulate((size for *_, size in found), initial=0))
+
+        def start_of(token: int) -> int:
+            index = bisect_right(firsts, token) - 1
+            start, end, skipped, _ = found[index]
+            [encoding] = self._inner.encode_batch([rewrite(text[start:end])], add_special_tokens=False)
+            characters = encoding.token_to_chars(skipped + token - firsts[index])
+            assert characters
+            return start + characters[0]
+
+        return firsts[-1], start_of
+
+    def _spans(
+        self, text: str, start: int, end: int, namespace: tuple[str, ...], rewrite: Rewrite
+    ) -> Iterator[spans.Span]:
+        return spans.split(text, start, end, lambda part: self._encode_pieces([rewrite(part)], namespace)[0])
+
+    def _encode_parts(
+        self, pieces: Iterable[tuple[str, int, int]], namespace: tuple[str, ...], rewrite: Rewrite
+    ) -> "Iterator[tuple[int, array[int]]]":
+        """The tokens of slices of texts, in order, by the slice's index. A long one comes in many parts."""
+        batch: dict[int, str] = {}
+        size = 0
+        for index, (text, start, end) in enumerate(pieces):
+            size += end - start + _ENTRY_TOKENS
+            if size > spans.SPAN:
+                yield from zip(batch, self._encode_pieces(list(batch.values()), namespace), strict=True)
+                batch, size = {}, end - start
+            if end - start > spans.SPAN:
+                yield from ((index, span.ids) for span in self._spans(text, start, end, namespace, rewrite))
+            else:
+                batch[index] = rewrite(text[start:end])
+        yield from zip(batch, self._encode_pieces(list(batch.values()), namespace), strict=True)
 
     def _encode_pieces(self, texts: list[str], namespace: tuple[str, ...]) -> "list[array[int]]":
+        stop_if_cancelled()
         scope = json.dumps(namespace).encode()
         keys = [hashlib.sha256(scope + text.encode()).digest() for text in texts]
         with self._lock:
@@ -139,15 +202,9 @@ class Tokenizer:
         encodings = self._inner.encode_batch_fast(list(missing.values()), add_special_tokens=False)
         fresh = {key: array("i", encoding.ids) for key, encoding in zip(missing, encodings, strict=True)}
         with self._lock:
-            self._pieces.update((key, ids) for key, ids in fresh.items() if len(ids) < _CACHED_TOKENS // 2)
+            self._pieces.update(fresh)
         found |= fresh
         return [found[key] for key in keys]
-
-    def encode_with_offsets(self, texts: list[str], escaped: bool) -> list[tokenizers.Encoding]:
-        """With `escaped`, control tokens count as the characters that they will be once escaped."""
-        if escaped:  # replacing the first character breaks the spelling and keeps the offsets
-            texts = [self._guarded_start.sub("(", text) for text in texts]
-        return list(self._inner.encode_batch(texts, add_special_tokens=False))
 
     def first_token_bytes(self, token: int) -> bytes:
         """A token's bytes at the start of a text, where some tokenizers drop a leading space."""

@@ -49,7 +49,11 @@ def test_a_hang_up_in_mid_prefill_keeps_the_finished_pages_alone(tiny):
 
 @pytest.mark.slow
 def test_others_are_served_while_five_megabytes_are_tokenized(server, monkeypatch):
-    encode, started, others_served = server.service.tokenizer.encode, threading.Event(), threading.Event()
+    encode, started, others_served = (
+        server.service.tokenizer.encode_array,
+        threading.Event(),
+        threading.Event(),
+    )
 
     def encode_after_the_others(text, *arguments):
         if len(text) > 2**20:
@@ -57,7 +61,7 @@ def test_others_are_served_while_five_megabytes_are_tokenized(server, monkeypatc
             assert others_served.wait(120)
         return encode(text, *arguments)
 
-    monkeypatch.setattr(server.service.tokenizer, "encode", encode_after_the_others)
+    monkeypatch.setattr(server.service.tokenizer, "encode_array", encode_after_the_others)
     with ThreadPoolExecutor(1) as pool:
         huge = pool.submit(server.complete, words(900_000))
         assert started.wait(120)

@@ -41,6 +41,21 @@ def test_max_tokens_reserves_at_most_an_eighth():
     assert [prompt_budget(1024, most) for most in (1, 100, 65535, None)] == [1023, 924, 896, 896]
 
 
+@pytest.mark.parametrize(
+    ("max_tokens", "length", "is_cut"),
+    [(None, 7500, 0), (None, 7936, 0), (None, 7937, 1), (2000, 7936, 0), (100, 8092, 0), (100, 8093, 1)],
+)
+def test_a_text_keeps_its_middle_if_it_leaves_room_for_a_short_reply(tiny, max_tokens, length, is_cut):
+    chat, budget = Chat(tiny), prompt_budget(8192, max_tokens)
+    truncator = Truncator(chat.tokenizer, 8192)
+    question = Message("user", "7" * (length - len(chat.encode([Message("user", "7")])) + 1))
+    conversation = Conversation([Message("user", "old"), Message("assistant", "turn"), question])
+    from_chat = ChatTruncator(truncator, chat.template).fit(conversation, budget)
+    assert from_chat.dropped_messages == 2
+    for prompt in (from_chat, truncator.fit("7" * length, False, budget)):
+        assert len(prompt.tokens) <= budget if is_cut else len(prompt.tokens) == length
+
+
 def test_a_huge_user_message_loses_its_middle_and_no_structure(fit, read):
     chat = [Message("system", "be brief"), Message("user", f"FIRST {words(2 * LIMIT)} LAST")]
     prompt = fit(chat, BUDGET)

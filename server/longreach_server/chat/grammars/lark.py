@@ -13,6 +13,7 @@ from longreach_engine import RequestError
 from longreach_engine.sampling.grammars import grammar_error
 from longreach_server.chat.formats import CALL_ID, CALL_INDEX, CALL_NAME, pieces
 from longreach_server.chat.schemas import Schema
+from longreach_server.text.cancellation import stop_if_cancelled
 from longreach_server.text.tokenizer import Tokenizer
 
 ANY_TEXT = "/(?s:.*)/"
@@ -40,6 +41,7 @@ class Lark:
         return name
 
     def define(self, name: str, body: str, options: str = "") -> str:
+        stop_if_cancelled()
         self._rules[name] = f"{name}{options}: {body}"
         self._size += len(body)
         if self._size > _MAX_GRAMMAR:

@@ -4,6 +4,7 @@ Before rendering, the characters that can begin or end a control token are swapp
 filter changes. Afterwards they are swapped back, and every control token that holds one is escaped.
 """
 
+import io
 import json
 import re
 from collections.abc import Callable, Collection, Iterator
@@ -14,9 +15,12 @@ from typing import Any
 from longreach_engine import RequestError
 from longreach_server.chat.conversation import Conversation, Tool
 from longreach_server.chat.formats import ReasoningFormat
+from longreach_server.text.cancellation import stop_if_cancelled
 from longreach_server.text.tokenizer import Tokenizer, first_characters_of
 
 _STAND_INS = range(0x3400, 0x4DC0)  # rare CJK characters: printable, and without case
+_STAND_IN = re.compile(f"[{chr(_STAND_INS[0])}-{chr(_STAND_INS[-1])}]")
+_SLICE = 1 << 16  # characters that are searched at once
 _ESCAPED_STAND_IN = re.compile(r"\\u([34][0-9a-f]{3})", re.IGNORECASE)
 
 _DELETED_SWITCH = re.compile(r"""replace\(\s*["'](/\w+)["']""")  # such as SmolLM3's /no_think
@@ -51,20 +55,25 @@ class Mask:
         self._reserved = reserved
         texts = [template_text]
         _map_conversation(conversation, texts.append, texts.append)
-        self._unused = _unused_characters("".join(texts))
+        self._unused = _unused_characters(texts)
         self._stand_ins: dict[str, str] = {}
         self._edges = [(edge, self._stand_in(edge)) for edge in sorted(reserved.edges)]
         self._markers = [(self._mask(marker), marker) for marker in reserved.markers]
         self.tag = self._stand_in("")  # one more character that the conversation does not contain
-        self.conversation = _map_conversation(conversation, self._mask, self._mask_all_but_markers)
+
+    def apply(self, conversation: Conversation) -> Conversation:
+        return _map_conversation(conversation, self._mask, self._mask_all_but_markers)
 
     def unmask(self, rendered: str) -> str:
-        """The prompt's text, escaped for the tokenizer."""
-        for stand_in in self._stand_ins.values():  # a template may have written JSON in ASCII
-            rendered = rendered.replace(json.dumps(stand_in)[1:-1], stand_in)
+        """The prompt's text, or any part of it, escaped for the tokenizer."""
+        if "\\u" in rendered:  # a template may have written JSON in ASCII
+            for stand_in in self._stand_ins.values():
+                rendered = rendered.replace(json.dumps(stand_in)[1:-1], stand_in)
         text = rendered
         for character, stand_in in self._stand_ins.items():
             text = text.replace(stand_in, character or stand_in)
+        if text == rendered:
+            return text
         starts = self._reserved.starts
 
         def escape_if_typed(start: re.Match[str]) -> str:
@@ -83,16 +92,21 @@ class Mask:
             last = text.rstrip()[-1]  # a template may put the brackets around it, as in <{{ key }}>
             text = self._stand_in(last).join(text.rsplit(last, 1))
         if self._reserved.switches:
-            text = self._reserved.switches.sub(self._mask_unless_switch, text)
+            text = self._mask_false_switches(self._reserved.switches, text)
         for edge, stand_in in self._edges:
             text = text.replace(edge, stand_in)
         return text
 
-    def _mask_unless_switch(self, match: re.Match[str]) -> str:
+    def _mask_false_switches(self, switches: re.Pattern[str], text: str) -> str:
         """In /home/me/thinkpad, the template must not find /think."""
-        text, (start, end) = match.string, match.span()
-        is_in_word = _WORD_AFTER.match(text, end) or _PATH_BEFORE.search(text, max(0, start - 64), start)
-        return self._stand_in("/") + match[0][1:] if is_in_word else match[0]
+        masked, done = io.StringIO(), 0  # `sub` would hold an object for every match
+        for match in switches.finditer(text):
+            stop_if_cancelled()
+            start, end = match.span()
+            if _WORD_AFTER.match(text, end) or _PATH_BEFORE.search(text, max(0, start - 64), start):
+                masked.write(text[done:start] + self._stand_in("/"))
+                done = start + 1
+        return masked.getvalue() + text[done:] if done else text
 
     def _mask_all_but_markers(self, text: str) -> str:
         """The model's own turns may hold markers such as <think>, which templates look for.
@@ -130,10 +144,16 @@ def _map_strings(change: _Change, value: Any) -> Any:
     return value
 
 
-def _unused_characters(text: str) -> Iterator[str]:
-    used = {int(digits, 16) for digits in _ESCAPED_STAND_IN.findall(text)}
-    if not text.isascii():
-        used.update(map(ord, re.findall(f"[{chr(_STAND_INS[0])}-{chr(_STAND_INS[-1])}]", text)))
+def _unused_characters(texts: list[str]) -> Iterator[str]:
+    used: set[int] = set()
+    for text in texts:
+        stop_if_cancelled()
+        for start in range(0, len(text), _SLICE):
+            part = text[start : start + _SLICE + len("uXXXX")]
+            if "\\" in part:
+                used.update(int(digits, 16) for digits in _ESCAPED_STAND_IN.findall(part))
+            if not part.isascii():
+                used.update(map(ord, _STAND_IN.findall(part)))
     yield from (chr(code) for code in _STAND_INS if code not in used)
     raise RequestError(
         "The messages use nearly every character from U+3400 to U+4DBF. Use fewer.", "messages"

@@ -13,6 +13,7 @@ import jinja2
 from longreach_engine import RequestError
 from longreach_server.chat.conversation import Conversation, Message, Tool, ToolCall, join_texts
 from longreach_server.chat.formats import HERMES, CallFormat
+from longreach_server.text.cancellation import stop_if_cancelled
 
 MAX_RENDER_SECONDS = 20
 _CONTINUE_HERE = "continueFinalMessageHere "
@@ -125,6 +126,7 @@ def _run(template: jinja2.Template, variables: dict[str, Any]) -> str:
     parts, deadline = [], time.monotonic() + MAX_RENDER_SECONDS
     try:
         for part in template.generate(variables):
+            stop_if_cancelled()
             parts.append(part)
             if time.monotonic() > deadline:
                 break

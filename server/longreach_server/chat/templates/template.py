@@ -1,6 +1,7 @@
 """A checkpoint's chat template: it turns a conversation into token ids."""
 
 import threading
+from array import array
 from collections.abc import Hashable
 from dataclasses import replace
 from datetime import date
@@ -76,17 +77,20 @@ class ChatTemplate:
         raise RequestError(advice, "messages")
 
     def encode(self, conversation: Conversation, namespace: tuple[str, ...] = ()) -> list[int]:
+        return self.encode_array(conversation, namespace).tolist()
+
+    def encode_array(self, conversation: Conversation, namespace: tuple[str, ...]) -> "array[int]":
         """Only the template can write a control token. One that a client spells stays text."""
         profile = self.profile(conversation)
         mask = Mask(self._reserved, conversation, self._own_characters)
         try:
-            rendered = self._render(profile, profile.prepare(mask.conversation), mask.tag)
+            rendered = self._render(profile, profile.prepare(mask.apply(conversation)), mask.tag)
         except RenderError as error:
             problem = mask.unmask(str(error)).replace(self._tokenizer.splitter, "")
             raise RequestError(
                 f"The model's chat template refused the messages: {problem}", "messages"
             ) from None
-        return self._tokenizer.encode(mask.unmask(rendered), conversation.add_special_tokens, namespace)
+        return self._tokenizer.encode_array(rendered, conversation.add_special_tokens, namespace, mask.unmask)
 
     def _render(self, profile: Profile, conversation: Conversation, tag: str) -> str:
         adapted = self._must_adapt(profile, conversation)
