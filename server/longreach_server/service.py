@@ -1,29 +1,26 @@
 """What the endpoints share for the life of the server."""
 
-import asyncio
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from typing import TypeVar
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 
-from longreach_engine import Engine, RequestError
+from longreach_engine import Engine
 from longreach_server.chat.reply_plan import ReplyPlanner
 from longreach_server.chat.templates.template import ChatTemplate, read_template_sources
 from longreach_server.chat.truncation import ChatTruncator
+from longreach_server.fair_shares import Quota
 from longreach_server.metrics import Metrics
 from longreach_server.sampling_defaults import read_sampling_defaults
 from longreach_server.settings import ServerSettings
 from longreach_server.text.tokenizer import Tokenizer
 from longreach_server.text.truncation import Truncator
+from longreach_server.text_threads import TextThreads
 
-Result = TypeVar("Result")
-
-_HUGE_BODY = 1 << 20  # bytes
+MAX_HELD_BODIES = 256 << 20  # bytes of long bodies that are arriving, or that wait for or have a text thread
 
 
 class QueueFullError(Exception):
-    """More sequences would be running or waiting than `--max-queue` allows."""
+    """The server has no room for the request now, and its key has used its share."""
 
 
 class Service:
@@ -40,25 +37,23 @@ class Service:
         self.chat_truncator = ChatTruncator(self.truncator, self.template)
         self.sampling_defaults = read_sampling_defaults(engine.info.folder)
         self.metrics = Metrics(self.model, engine)
-        self._queued = 0  # sequences running or waiting
-        # Tokenizing takes a hundred times a text's size in memory, so huge requests go one at a time.
-        self._huge_text_pool, self._text_pool = ThreadPoolExecutor(1), ThreadPoolExecutor(4)
+        self.text_threads = TextThreads()
+        keys = len(set(settings.api_keys))
+        self._queue, self._bodies = Quota(settings.max_queue, keys), Quota(MAX_HELD_BODIES, keys)
 
-    @contextmanager
-    def admit(self, sequences: int) -> Iterator[None]:
+    def admit(self, tenant: str, sequences: int) -> AbstractContextManager[None]:
         """Count sequences against `--max-queue` for as long as the block runs."""
-        limit = self.settings.max_queue
-        if sequences > limit:
-            raise RequestError(f"The prompts times n make {sequences} replies; the limit is {limit}.", "n")
-        if self._queued + sequences > limit:
-            raise QueueFullError(f"The server's queue of {limit} is full. Try again shortly.")
-        self._queued += sequences
-        try:
-            yield
-        finally:
-            self._queued -= sequences
+        return _holding(self._queue, tenant, sequences, f"queue of {self._queue.capacity}")
 
-    async def run_in_thread(self, work: Callable[[], Result], body_size: int) -> Result:
-        """Keep a request's templating, tokenizing and grammar checks off the event loop."""
-        pool = self._huge_text_pool if body_size > _HUGE_BODY else self._text_pool
-        return await asyncio.get_running_loop().run_in_executor(pool, work)
+    def hold_body(self, tenant: str, size: int) -> AbstractContextManager[None]:
+        return _holding(self._bodies, tenant, size, f"{self._bodies.capacity >> 20} MiB for waiting bodies")
+
+
+@contextmanager
+def _holding(quota: Quota, tenant: str, amount: int, name: str) -> Iterator[None]:
+    if not quota.take(tenant, amount):
+        raise QueueFullError(f"The server's {name} is full. Try again shortly.")
+    try:
+        yield
+    finally:
+        quota.give_back(tenant, amount)

@@ -1,13 +1,13 @@
 """The request context: what an endpoint knows of a request besides its body."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated
 
 from fastapi import Depends, Request
 
-from longreach_server.service import Result, Service
+from longreach_engine import RequestError
+from longreach_server.service import Service
 
 
 @dataclass
@@ -17,13 +17,15 @@ class RequestContext:
     arrival_time: float  # on the monotonic clock
     cleanup: ExitStack  # closed once the response has been sent
     body_size: int = 0  # bytes received so far
+    _places: int = field(default=0, init=False)  # in the queue
 
     def admit(self, sequences: int) -> None:
-        """Take places in the queue until the response has been sent, or raise if there are none."""
-        self.cleanup.enter_context(self.service.admit(sequences))
-
-    async def run_in_thread(self, work: Callable[[], Result]) -> Result:
-        return await self.service.run_in_thread(work, self.body_size)
+        """Hold this many places in the queue until the response has been sent, or raise if there are none."""
+        if sequences > (limit := self.service.settings.max_queue):
+            raise RequestError(f"The prompts times n make {sequences} replies; the limit is {limit}.", "n")
+        if sequences > self._places:
+            self.cleanup.enter_context(self.service.admit(self.tenant, sequences - self._places))
+            self._places = sequences
 
 
 async def _context_of(request: Request) -> RequestContext:

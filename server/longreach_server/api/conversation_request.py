@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar
@@ -12,6 +12,7 @@ from pydantic import Discriminator, Field, Tag
 from longreach_engine import RequestError
 from longreach_server.api.context import RequestContext
 from longreach_server.api.generation_request import GenerationRequest
+from longreach_server.api.json_size import check_values
 from longreach_server.api.schema import Json, JsonObject, Schema, Text, check_json, list_or_scalar_tag
 from longreach_server.chat.conversation import Conversation, Message, Tool
 from longreach_server.chat.reply_plan import ReplyOptions
@@ -94,12 +95,17 @@ class ConversationRequest(GenerationRequest, ABC):
     @abstractmethod
     def reply_options(self) -> ReplyOptions: ...
 
+    def arguments_as_text(self) -> Iterable[str]:
+        """The arguments of past calls that `neutral_messages` will parse."""
+        return ()
+
     def conversation(self, service: Service) -> Conversation:
         if self.add_generation_prompt and self.continue_final_message:
             problem = "continue_final_message and add_generation_prompt exclude each other."
             raise RequestError(problem, "continue_final_message")
         if reserved := RESERVED_TEMPLATE_VARIABLES.intersection(self.chat_template_kwargs):
             raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}.", "chat_template_kwargs")
+        check_values(self.arguments_as_text(), "the arguments of tool calls", "messages")
         if not (messages := self.neutral_messages()):
             raise RequestError("The conversation is empty. It needs at least one message.", "messages")
         return Conversation(
@@ -111,9 +117,11 @@ class ConversationRequest(GenerationRequest, ABC):
             add_special_tokens=self.add_special_tokens,
         )
 
-    def tokenize(self, context: RequestContext) -> list[int]:
+    def tokenize(self, context: RequestContext) -> Sequence[int]:
         """The whole prompt, untruncated."""
-        return context.service.template.encode(self.conversation(context.service), self.namespace(context))
+        return context.service.template.encode_array(
+            self.conversation(context.service), self.namespace(context)
+        )
 
     def build_job(self, context: RequestContext, **own_sampling: Any) -> Job:
         """This renders, tokenizes and compiles, so call it off the event loop."""

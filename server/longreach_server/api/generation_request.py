@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, ConfigDict, Field, create_model
 
-from longreach_engine import RequestError, Sampling
+from longreach_engine import ContextOverflowError, RequestError, Sampling
 from longreach_engine.messages import MAX_KEEP_SECONDS
 from longreach_server.api.context import RequestContext
 from longreach_server.api.schema import Body, JsonObject, Schema, Text, TokenIds, at_most
@@ -86,7 +86,7 @@ class GenerationRequest(_SamplingFields):
     stop: Stops = []
     stop_token_ids: Annotated[TokenIds, Field(max_length=4096)] = []
     ignore_eos: bool = False
-    structured_outputs: StructuredOutputs = StructuredOutputs()
+    structured_outputs: Annotated[StructuredOutputs, at_most(64)] = StructuredOutputs()
     guided_json: JsonObject | None = None  # these three are vLLM's older names for the above
     guided_regex: Text | None = None
     guided_choice: ChoiceList | None = None
@@ -146,9 +146,11 @@ class GenerationRequest(_SamplingFields):
     def job(self, context: RequestContext, prompt: Prompt, sampling: Sampling, config: ParserConfig) -> Job:
         if (count := self.truncate_prompt_tokens) == 0:
             raise RequestError("truncate_prompt_tokens must be at least 1, or -1.", "truncate_prompt_tokens")
+        limit = context.service.engine.info.limit
         if count is not None:
-            budget = prompt_budget(context.service.engine.info.limit, sampling.max_tokens)
-            prompt = keep_last(prompt, count if count > 0 else budget)
+            prompt = keep_last(prompt, count if count > 0 else prompt_budget(limit, sampling.max_tokens))
+        if len(prompt.tokens) >= limit:  # the engine would say so too, but only once every prompt is built
+            raise ContextOverflowError(len(prompt.tokens), limit)
         prefill_only = self.max_tokens == 0 or self.prompt_cache_options.prewarm
         if prefill_only:  # the engine always samples one token, which the job throws away
             sampling = replace(sampling, max_tokens=1, min_tokens=0)

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from longreach_engine import RequestError
 from longreach_server.api.errors import UnknownModelError
+from longreach_server.api.json_size import MAX_VALUES
 from longreach_server.service import Service
 
 MAX_DEPTH = 64
@@ -23,14 +24,16 @@ def check_unicode(text: str) -> str:
 
 
 def check_json(value: Any) -> Any:
-    """Check the depth and the strings of a part of the body that may have any structure."""
-    level = [value]
+    """Check the size, depth and strings of a part of the body that may have any structure."""
+    level, count = [value], 0
     for _ in range(MAX_DEPTH):
-        containers = (
+        containers = [
             each.values() if isinstance(each, dict) else each
             for each in level
             if isinstance(each, dict | list)
-        )
+        ]
+        if (count := count + sum(map(len, containers))) > MAX_VALUES:
+            raise ValueError(f"Input has more than the limit of {MAX_VALUES:,} values")
         if not (level := [item for container in containers for item in container]):
             check_unicode(json.dumps(value, ensure_ascii=False, allow_nan=False))
             return value
@@ -76,6 +79,7 @@ class Body(Schema):
 
     # Other servers' fields that are not implemented here, each with the values at which it does nothing.
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
+    has_token_ids: ClassVar[bool] = False  # if so, they do not count against the limit on JSON values
 
     model: str | None = None
 

@@ -1,24 +1,24 @@
 """Anthropic's API: POST /v1/messages and /v1/messages/count_tokens."""
 
 from fastapi import APIRouter, Response
+from fastapi.responses import JSONResponse
 
 from longreach_server.api.anthropic.output import MessageOutput
 from longreach_server.api.anthropic.request import MessagesRequest
+from longreach_server.api.body_route import BodyRoute
 from longreach_server.api.context import Context
 from longreach_server.api.errors import ANTHROPIC_PATH
 
-router = APIRouter(prefix=ANTHROPIC_PATH)
+router = APIRouter(prefix=ANTHROPIC_PATH, route_class=BodyRoute)
 
 
 @router.post("")
-async def create_message(body: MessagesRequest, context: Context) -> Response:
+def create_message(body: MessagesRequest, context: Context) -> Response:
     body.check(context.service)
-    context.admit(1)
-    return await context.run_in_thread(lambda: MessageOutput(context, body).reply)
+    return MessageOutput(context, body).reply
 
 
 @router.post("/count_tokens")
-async def count_tokens(body: MessagesRequest, context: Context) -> dict[str, int]:
+def count_tokens(body: MessagesRequest, context: Context) -> Response:
     body.check(context.service)
-    context.admit(1)
-    return {"input_tokens": len(await context.run_in_thread(lambda: body.tokenize(context)))}
+    return JSONResponse({"input_tokens": len(body.tokenize(context))})

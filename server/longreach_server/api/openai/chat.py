@@ -2,6 +2,7 @@
 
 from fastapi import APIRouter, Response
 
+from longreach_server.api.body_route import BodyRoute
 from longreach_server.api.context import Context, RequestContext
 from longreach_server.api.openai.chat_request import ChatRequest
 from longreach_server.api.openai.choices import Choices
@@ -9,7 +10,7 @@ from longreach_server.api.schema import Json
 from longreach_server.chat.events import ArgumentsDelta, CallEnd, CallStart, Event, Reasoning, Text
 from longreach_server.generation import Delta
 
-router = APIRouter()
+router = APIRouter(route_class=BodyRoute)
 
 
 def _call(start: CallStart, arguments: str) -> Json:
@@ -36,7 +37,7 @@ class _Chat(Choices):
         super().__init__(context, request, request.build_jobs(context))
         self._calls_started = [0] * request.n
         if request.return_token_ids:
-            self._first_chunk_fields["prompt_token_ids"] = self._jobs[0].prompt.tokens
+            self._first_chunk_fields["prompt_token_ids"] = list(self._jobs[0].prompt.tokens)
 
     def content(self, index: int, deltas: list[Delta], first: bool) -> Json:
         streamed, events = self._request.stream, [event for delta in deltas for event in delta.events]
@@ -50,10 +51,9 @@ class _Chat(Choices):
             message["tool_calls"] = calls
         logprobs = None
         if self._jobs[index].sampling.logprobs is not None and deltas:
-            logprobs = {
-                "content": [self._entries(delta) for delta in self._generated_tokens(index, deltas)],
-                "refusal": None,
-            }
+            # A generator, so that each token's entries exist only while they are serialized.
+            entries = (self._entries(delta) for delta in self._generated_tokens(index, deltas))
+            logprobs = {"content": entries, "refusal": None}
         return {"delta" if streamed else "message": message, "logprobs": logprobs}
 
     def _call_deltas(self, choice: int, events: list[Event]) -> list[Json]:
@@ -83,7 +83,7 @@ class _Chat(Choices):
 
 
 @router.post("/v1/chat/completions")
-async def create_chat_completion(body: ChatRequest, context: Context) -> Response:
+def create_chat_completion(body: ChatRequest, context: Context) -> Response:
     body.check(context.service)
     context.admit(body.n)
-    return await context.run_in_thread(lambda: _Chat(context, body).reply())
+    return _Chat(context, body).reply()

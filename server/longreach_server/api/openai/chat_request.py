@@ -1,5 +1,6 @@
 """A Chat Completions request."""
 
+from collections.abc import Iterable
 from typing import Annotated, ClassVar, Literal, Self, TypeVar
 
 from pydantic import AliasChoices, Discriminator, Field, Tag, model_validator
@@ -18,6 +19,7 @@ from longreach_server.api.conversation_request import (
     text_of,
 )
 from longreach_server.api.openai.choices_request import ChoicesRequest
+from longreach_server.api.openai.size_limits import bound_reply, check_prompts
 from longreach_server.api.schema import Json, JsonObject, Schema, Text
 from longreach_server.chat.conversation import Message, Tool, ToolCall, join_texts
 from longreach_server.chat.reply_plan import ReplyOptions
@@ -111,6 +113,9 @@ class ChatRequest(ChoicesRequest, ConversationRequest):
         self.max_tokens = self.max_completion_tokens or self.max_tokens
         return self
 
+    def arguments_as_text(self) -> Iterable[str]:
+        return (call.function.arguments for message in self.messages for call in message.tool_calls)
+
     def neutral_messages(self) -> list[Message]:
         return [message.neutral() for message in self.messages]
 
@@ -129,6 +134,6 @@ class ChatRequest(ChoicesRequest, ConversationRequest):
     def build_jobs(self, context: RequestContext) -> list[Job]:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        return self.for_each_choice(
-            self.build_job(context, logprobs=self.top_logprobs if self.logprobs else None)
-        )
+        job = self.build_job(context, logprobs=self.top_logprobs if self.logprobs else None)
+        check_prompts(jobs := self.for_each_choice(job))
+        return bound_reply(jobs, context.service.engine.info.limit, self.stream, prompts_returned_by=None)

@@ -21,7 +21,7 @@ class Choices(ABC):
 
     def __init__(self, context: RequestContext, request: ChoicesRequest, jobs: list[Job]) -> None:
         self._context = context
-        self._request = request
+        self._request = request.reply_fields()
         self._jobs = jobs
         self._tokenizer = context.service.tokenizer
         self._envelope = {
@@ -107,7 +107,7 @@ class Choices(ABC):
         return b"data: %b\n\n" % encode(chunk | extra)
 
     def _usage(self) -> Json:
-        kept = {"kept_tokens": self._kept_tokens} if self._request.prompt_cache_options.ttl else {}
+        kept = {"kept_tokens": self._kept_tokens} if self._request.pins_prompt else {}
         return {
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._completion_tokens,

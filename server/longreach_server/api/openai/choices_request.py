@@ -1,6 +1,6 @@
 """The request fields that completions and chat share, and that Responses lacks."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -37,11 +37,29 @@ class ResponseFormat(Schema):
         return AnswerFormat("response_format", named.definition)
 
 
+@dataclass(frozen=True)
+class ReplyFields:
+    """What writing a reply needs of its request. The request itself may be huge, so it is not kept."""
+
+    n: int
+    stream: bool
+    stream_options: StreamOptions
+    return_progress: bool
+    return_token_ids: bool
+    pins_prompt: bool
+
+
 class ChoicesRequest(GenerationRequest):
     n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
     response_format: ResponseFormat = ResponseFormat(type="text")
     return_token_ids: bool = False
     stream_options: StreamOptions = StreamOptions()
+
+    def reply_fields(self) -> ReplyFields:
+        pins_prompt = bool(self.prompt_cache_options.ttl)
+        return ReplyFields(
+            self.n, self.stream, self.stream_options, self.return_progress, self.return_token_ids, pins_prompt
+        )
 
     def for_each_choice(self, job: Job) -> list[Job]:
         jobs = [job, *[replace(job, extra_choice=True)] * (self.n - 1)]

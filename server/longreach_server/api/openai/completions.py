@@ -1,14 +1,17 @@
 """POST /v1/completions"""
 
+from array import array
 from typing import Annotated, Any, ClassVar
 
 from fastapi import APIRouter, Response
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
-from longreach_engine import Logprobs, RequestError
+from longreach_engine import Logprobs
+from longreach_server.api.body_route import BodyRoute
 from longreach_server.api.context import Context, RequestContext
 from longreach_server.api.openai.choices import Choices
 from longreach_server.api.openai.choices_request import ChoicesRequest
+from longreach_server.api.openai.size_limits import bound_reply, check_prompts
 from longreach_server.api.schema import Json, Text, TokenIds, list_or_scalar_tag
 from longreach_server.chat import events
 from longreach_server.chat.grammars.lark import build_grammar
@@ -17,9 +20,9 @@ from longreach_server.generation import Delta, Job
 from longreach_server.text.detokenizer import Detokenizer
 from longreach_server.text.truncation import Prompt
 
-MAX_BATCH, MAX_SCORED = 1024, 1 << 21
+MAX_BATCH = 1024
 
-router = APIRouter()
+router = APIRouter(route_class=BodyRoute)
 
 
 def _as_batch(prompt: Any) -> Any:
@@ -33,6 +36,7 @@ OnePrompt = Annotated[
 
 class CompletionRequest(ChoicesRequest):
     unsupported: ClassVar = ChoicesRequest.unsupported | {"suffix": ("",)}
+    has_token_ids: ClassVar = True
 
     prompt: Annotated[
         list[OnePrompt],
@@ -58,11 +62,11 @@ class CompletionRequest(ChoicesRequest):
                 prompt = service.truncator.fit(given, self.add_special_tokens, budget, namespace)
             else:
                 service.engine.check_tokens(given, "prompt")
-                prompt = Prompt(given)
+                prompt = Prompt(array("i", given))
             jobs += self.for_each_choice(self.job(context, prompt, sampling, ParserConfig()))
-        if prompt_logprobs is not None and sum(len(job.prompt.tokens) for job in jobs) > MAX_SCORED:
-            raise RequestError(f"echo would score more than the limit of {MAX_SCORED:,} tokens.", "echo")
-        return jobs
+        check_prompts(jobs)
+        returned_by = "echo" if self.echo else "return_token_ids" if self.return_token_ids else None
+        return bound_reply(jobs, service.engine.info.limit, self.stream, returned_by)
 
 
 class _Completion(Choices):
@@ -92,11 +96,12 @@ class _Completion(Choices):
             content["logprobs"] = {
                 "tokens": [self._token_text(token) for token, _, _ in rows],
                 "token_logprobs": [logprobs and logprobs.chosen for _, logprobs, _ in rows],
-                "top_logprobs": [logprobs and self._top(token, logprobs) for token, logprobs, _ in rows],
+                # A generator, so that each dictionary exists only while it is serialized.
+                "top_logprobs": (logprobs and self._top(token, logprobs) for token, logprobs, _ in rows),
                 "text_offset": [offset for _, _, offset in rows],
             }
         if first and self._request.return_token_ids:
-            content["prompt_token_ids"] = job.prompt.tokens
+            content["prompt_token_ids"] = list(job.prompt.tokens)
         return content
 
     def _top(self, token: int, logprobs: Logprobs) -> dict[str, float]:
@@ -116,7 +121,7 @@ class _Completion(Choices):
 
 
 @router.post("/v1/completions")
-async def create_completion(body: CompletionRequest, context: Context) -> Response:
+def create_completion(body: CompletionRequest, context: Context) -> Response:
     body.check(context.service)
     context.admit(len(body.prompt) * body.n)
-    return await context.run_in_thread(lambda: _Completion(context, body).reply())
+    return _Completion(context, body).reply()

@@ -2,15 +2,15 @@
 
 from fastapi import APIRouter, Response
 
+from longreach_server.api.body_route import BodyRoute
 from longreach_server.api.context import Context
 from longreach_server.api.openai.responses.output import ResponseOutput
 from longreach_server.api.openai.responses.request import ResponseRequest
 
-router = APIRouter()
+router = APIRouter(route_class=BodyRoute)
 
 
 @router.post("/v1/responses")
-async def create_response(body: ResponseRequest, context: Context) -> Response:
+def create_response(body: ResponseRequest, context: Context) -> Response:
     body.check(context.service)
-    context.admit(1)
-    return await context.run_in_thread(lambda: ResponseOutput(context, body).reply)
+    return ResponseOutput(context, body).reply

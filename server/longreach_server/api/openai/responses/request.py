@@ -1,5 +1,6 @@
 """A Responses request."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -162,6 +163,10 @@ class ResponseRequest(ConversationRequest):
         if len(flat) > MAX_TOOLS:
             raise RequestError(f"With its namespaces, tools has more than the limit of {MAX_TOOLS}.", "tools")
         return flat
+
+    def arguments_as_text(self) -> Iterable[str]:
+        items = [] if isinstance(self.input, str) else self.input
+        return (item.arguments for item in items if isinstance(item, CallItem))
 
     def neutral_messages(self) -> list[Message]:
         messages = [Message("system", self.instructions)] if self.instructions else []
