@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 
 SHORT_BODY = 64 << 10  # bytes
 # Each size of body has threads of its own, so a short request never waits behind a long one.
-_THREADS_PER_TENANT = {SHORT_BODY: 4, 1 << 20: 2, math.inf: 1}  # by the largest body
+_THREADS_PER_TENANT = {8 << 10: 4, SHORT_BODY: 2, 1 << 20: 2, math.inf: 1}  # by the largest body
 
 
 class TextThreads:

@@ -30,6 +30,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _MARKER = re.compile(r"<.+>|\[.+\]")
 _CACHED_TOKENS = 1 << 23  # the capacity of the cache of tokenized text
 _ENTRY_TOKENS = 64  # an entry's overhead, in the same unit
+_MAX_WHOLE = 1 << 20  # characters that a tokenizer other than BPE gets at once
 
 Rewrite = Callable[[str], str]  # a local change to a text, which is made to each part as it is tokenized
 
@@ -62,6 +63,7 @@ class Tokenizer:
             raise StartupError(f"Cannot read the tokenizer {path}: {error}") from None
         inner.no_truncation()
         inner.no_padding()
+        self._is_bpe = isinstance(inner.model, tokenizers.models.BPE)
         self.settings = read_json(folder / "tokenizer_config.json", optional=True)
         named = read_json(folder / "special_tokens_map.json", optional=True) | self.settings
         self.named_tokens: dict[str, str] = {
@@ -172,7 +174,13 @@ class Tokenizer:
     def _spans(
         self, text: str, start: int, end: int, namespace: tuple[str, ...], rewrite: Rewrite
     ) -> Iterator[spans.Span]:
-        return spans.split(text, start, end, lambda part: self._encode_pieces([rewrite(part)], namespace)[0])
+        def encode(part: str) -> "array[int]":
+            return self._encode_pieces([rewrite(part)], namespace)[0]
+
+        if self._is_bpe or end - start > _MAX_WHOLE:
+            yield from spans.split(text, start, end, encode)
+        else:  # Unigram breaks a tie between equally likely splits by text that may be far away
+            yield spans.Span(start, end, 0, encode(text[start:end]))
 
     def _encode_parts(
         self, pieces: Iterable[tuple[str, int, int]], namespace: tuple[str, ...], rewrite: Rewrite

@@ -82,13 +82,26 @@ def test_spans_give_the_tokens_of_the_whole_text(tmp_path, short_spans, kind):
     assert_tokens_and_offsets_are_the_librarys(folder, range(2))
 
 
+def test_a_unigram_tokenizer_gets_the_text_whole(tmp_path, short_spans):
+    pieces = [("<unk>", 0.0), ("a", -1.0), ("x", -3.1), ("xx", -3.3), ("xxxxxxx", -3.7)]
+    tokenizers.Tokenizer(models.Unigram(pieces, 0)).save(str(tmp_path / "tokenizer.json"))
+    for text in ("x" * length for length in range(7000, 7007)):
+        assert Tokenizer(tmp_path).encode(text) == library(tmp_path).encode(text).ids
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("model", REAL)
 def test_spans_give_the_tokens_of_the_whole_text_with_real_tokenizers(short_spans, model):
     folder = Path(snapshot_download(model, allow_patterns=["tokenizer*.json"]))
     assert_tokens_and_offsets_are_the_librarys(folder, range(25))
-    indent = "a\n" + " " * 9000 + "\nb"  # Llama 3's pattern looks to the end of the blanks
-    assert Tokenizer(folder).encode(indent) == library(folder).encode(indent, add_special_tokens=False).ids
+
+
+def test_no_seam_lies_in_blanks_whose_end_decides_their_start(tmp_path, short_spans):
+    tokenizer = tokenizers.Tokenizer(models.BPE({"a": 0, "\n": 1, " ": 2, "\n ": 3}, [("\n", " ")]))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(tokenizers.Regex(r"\s*[\r\n]+|\s+"), "isolated")
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    text = "a\n" + " " * 9000 + "\na"
+    assert Tokenizer(tmp_path).encode(text) == tokenizer.encode(text).ids
 
 
 def test_a_long_message_keeps_its_typed_control_tokens_as_text(tiny, short_spans):
