@@ -2,7 +2,7 @@
 
     python benchmarks/floods.py [--seconds 20] [--model MODEL] [FLOOD ...]
 
-It starts its own server. It fails if a short request is refused or waits over a second. soak.py runs it too.
+It starts its own servers. It fails if a short request is refused or waits over a second. soak.py runs it too.
 """
 
 import argparse
@@ -90,6 +90,7 @@ async def hold_connections(http: httpx.AsyncClient, seen: Counter[str]) -> None:
 class Flood:
     clients: int
     client: Callable[[httpx.AsyncClient, Counter[str]], Awaitable[None]]
+    open_files: int | None = None  # the server's limit
 
 
 def posting(clients: int, request: Callable[[], tuple[str, Json]], patience: float | None = None) -> Flood:
@@ -105,7 +106,7 @@ FLOODS = {
     "hang-ups": posting(32, lambda: chat(prose(500_000)), patience=2),
     "csv": posting(4, lambda: chat(csv(5_000_000))),
     "logprobs": posting(4, lambda: chat("Hi", n=128, logprobs=True, top_logprobs=20, max_tokens=32)),
-    "connections": Flood(1300, hold_connections),
+    "connections": Flood(1300, hold_connections, open_files=1024),
 }
 
 
@@ -143,8 +144,10 @@ def time_short_requests(server: Server, name: str, seconds: float) -> list[float
 
 
 def check_floods(model: str, seconds: float, names: list[str]) -> None:
-    with serving(model, *FLAGS, "--log-level", "error") as server:
-        worst = max(max(time_short_requests(server, name, seconds)) for name in names)
+    worst = 0.0
+    for name in names:
+        with serving(model, *FLAGS, open_files=FLOODS[name].open_files) as server:
+            worst = max(worst, *time_short_requests(server, name, seconds))
     if worst > MAX_TTFT_SECONDS:
         sys.exit(f"A short request waited {worst:.2f} s for its first token.")
 

@@ -47,9 +47,11 @@ class Completion:
 
 
 @contextmanager
-def serving(model: str, *flags: str) -> Iterator[Server]:
+def serving(model: str, *flags: str, open_files: int | None = None) -> Iterator[Server]:
     """Run `longreach serve` on a free port, and end it and its engine with SIGKILL."""
     command = [COMMAND, "serve", model, "--port", "0", *flags]
+    if open_files:
+        command = ["prlimit", f"--nofile={open_files}", *command]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
         # Once the server is ready, its log is passed on, but for the lines about single requests.
         notable = (line for line in process.stderr if " id=" not in line or " ERROR " in line)

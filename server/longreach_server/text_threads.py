@@ -7,14 +7,16 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from longreach_engine.system.host import usable_cores
 from longreach_server.fair_shares import Slots
 from longreach_server.text.cancellation import Cancelled, cancelled_by, stop_if_cancelled
 
 Result = TypeVar("Result")
 
 SHORT_BODY = 64 << 10  # bytes
-# Each size of body has threads of its own, so a short request never waits behind a long one.
-_THREADS_PER_TENANT = {8 << 10: 4, SHORT_BODY: 2, 1 << 20: 2, math.inf: 1}  # by the largest body
+_MEDIUM_THREADS = 2 if usable_cores() > 4 else 1  # on few cores, a second one would only stall the engine
+# By the largest body. Each size has threads of its own, so a short request never waits behind a long one.
+_THREADS_PER_TENANT = {8 << 10: 4, SHORT_BODY: _MEDIUM_THREADS, 1 << 20: _MEDIUM_THREADS, math.inf: 1}
 
 
 class TextThreads:

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from contextlib import suppress
 from typing import Protocol
 
-GRACE_SECONDS = 1.0  # for which a connection may be idle before a new one can take its place
+GRACE_SECONDS = 0.25  # for which a connection may be idle before a new one can take its place
 _OTHER_FILES = 64  # kept for the process's own use
 _SPARE_CONNECTIONS = 8192  # beyond --max-queue, if the limit on open files allows
 
