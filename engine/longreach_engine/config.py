@@ -160,10 +160,34 @@ class CheckpointInfo:
 
 @dataclass(frozen=True)
 class LayerKind:
-    """How one layer attends."""
+    """How one layer mixes its tokens."""
 
     sliding_window: int = FULL_ATTENTION  # how many keys a query sees, its own included
     rope: int = 0  # an index into the model's RoPE configs; `--rope` scales only the first
+    mixer: Literal["attention", "recurrent", "none"] = "attention"
+    kv_heads: int | None = None  # these two only where they differ from the model's
+    head_size: int | None = None
+    kv_layer: int | None = None  # the earlier layer whose KV it reads, if it has none of its own
+
+
+@dataclass(frozen=True)
+class RecurrentShape:
+    """Of each recurrent layer. `kernels/recurrence.py` defines the terms."""
+
+    heads: int
+    key_heads: int  # Mamba-2's groups
+    key_size: int  # Mamba-2's state size
+    value_size: int  # Mamba-2's head size
+    conv_width: int
+    delta_rule: bool  # the gated delta rule, or else Mamba-2
+
+    @property
+    def head_state(self) -> int:
+        return self.key_size * self.value_size
+
+    @property
+    def conv_channels(self) -> int:
+        return 2 * self.key_heads * self.key_size + self.heads * self.value_size
 
 
 @dataclass(frozen=True)
@@ -190,9 +214,17 @@ class ModelShape:
     kinds: tuple[LayerKind, ...] = ()  # one for each layer, or empty if all have the default
     moe: MoEConfig | None = None
     custom_softmax_scale: float | None = None
+    recurrent: RecurrentShape | None = None
+    keeps_all_kv: bool = False  # even of sliding layers, which context parallelism needs
 
     def kind(self, layer: int) -> LayerKind:
         return self.kinds[layer] if self.kinds else LayerKind()
+
+    def of_layers(self, layers: list[int]) -> "ModelShape":
+        """As a model of just these attention layers, whose heads must be alike."""
+        first, kinds = self.kind(layers[0]), tuple(map(self.kind, layers))
+        kv_heads, head_size = first.kv_heads or self.kv_heads, first.head_size or self.head_size
+        return replace(self, layers=len(layers), kinds=kinds, kv_heads=kv_heads, head_size=head_size)
 
     def within(self, limit: int) -> "ModelShape":
         """Drop sliding windows that cover the whole limit, since full attention has faster kernels."""
@@ -239,7 +271,7 @@ class ModelShape:
         return 2 * self.layers * self.kv_heads * self.head_size
 
     def page_bytes(self, dtype_size: int, quantized: bool) -> int:
-        """A quantized head has a byte for each element, and a float32 scale."""
+        """If all layers are alike. A quantized head has a byte for each element, and a float32 scale."""
         head_bytes = self.head_size + 4 if quantized else self.head_size * dtype_size
         return PAGE_SIZE * 2 * self.layers * self.kv_heads * head_bytes
 

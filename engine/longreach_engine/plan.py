@@ -2,7 +2,7 @@
 
 from array import array
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from longreach_engine.messages import Logprobs, Sampling
 
@@ -38,6 +38,35 @@ class SamplingMetadata:
     logits_edits: LogitsEdits | None = None
 
 
+class Window(NamedTuple):
+    """The entries that a sequence holds in one attention group."""
+
+    first_span: int
+    pages: "array[int]"  # of each entry in turn
+
+
+class StateUpdate(NamedTuple):
+    """Where a chunk reads its recurrent state, and where it writes it. Each state is a list of pages."""
+
+    source: "array[int] | None"  # None at the sequence's start
+    targets: "tuple[tuple[int, array[int]], ...]"  # after each of these positions, the last the chunk's end
+    next_target: "array[int] | None" = None  # for the decode that `Chunk.next_sampling` announces
+
+
+class GroupPages(NamedTuple):
+    """A chunk's pages in the groups after the first (`layout.py`)."""
+
+    windows: tuple[Window, ...]
+    state: StateUpdate | None
+
+    def of_next_decode(self) -> "GroupPages":
+        if not self.state:
+            return self
+        position, source = self.state.targets[-1]
+        assert self.state.next_target
+        return self._replace(state=StateUpdate(source, ((position + 1, self.state.next_target),)))
+
+
 @dataclass(frozen=True, slots=True)
 class Chunk:
     """Consecutive tokens of one sequence whose KV this step computes: part of a prefill, or one decode."""
@@ -46,13 +75,14 @@ class Chunk:
     tokens: "array[int]"
     start: int  # the position of the first
     tier: int
-    pages: "array[int]"  # the sequence's page table
+    pages: "array[int]"  # the sequence's page table in the first group. Spans before its window are stale.
     sampling: SamplingMetadata | None  # set when the chunk reaches the sequence's end
     # For async scheduling: set if the next step will decode this sequence, unless a stop token is sampled.
     next_sampling: SamplingMetadata | None = None
     scoring: Scoring | None = None
     admitted_step: int = 0  # the step at which the sequence last got its pages
     is_draft: bool = False  # its one token is a draft of what the chunk before it will sample
+    group_pages: GroupPages | None = None  # if the model has other groups
 
     @staticmethod
     def dummy(tokens: int, page: int = 0) -> "Chunk":

@@ -31,7 +31,7 @@ def build_batch(plan: Plan, rotary_embedding: RotaryEmbedding) -> Batch:
     pages = page_tables[table_offsets.repeat(query_lens) + positions // PAGE_SIZE]
     slots = pages * PAGE_SIZE + positions % PAGE_SIZE
     cos, sin = rotary_embedding.cos_sin([chunk.tier for chunk in plan], query_lens, positions)
-    return Batch(tokens, slots, cos, sin, attention, num_logits)
+    return Batch(tokens, slots, cos, sin, attention, num_logits, tuple(each.group_pages for each in plan))
 
 
 def run_decoder(

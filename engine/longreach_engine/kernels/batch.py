@@ -6,6 +6,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from longreach_engine.plan import GroupPages
+
 
 @dataclass(frozen=True)
 class AttentionMetadata:
@@ -37,6 +39,7 @@ class Batch:
     sin: NDArray[np.float32]
     attention: AttentionMetadata
     num_logits: NDArray[np.int32]  # [chunks] how many of a chunk's last rows need logits
+    group_pages: tuple[GroupPages | None, ...] = ()  # of each chunk
 
     @cached_property
     def logits_indices(self) -> NDArray[np.intp]:

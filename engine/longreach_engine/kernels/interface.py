@@ -6,7 +6,7 @@ returns the op that uses it.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from longreach_engine.config import MoEConfig
 from longreach_engine.kernels.batch import AttentionMetadata, Batch
+from longreach_engine.kernels.recurrence import LayerState, RecurrentWeights
 from longreach_engine.plan import PageStorage
 from longreach_engine.positions.grouped import GroupedPositions
 
@@ -114,7 +115,20 @@ class ForwardContext(Protocol[Activations]):
         """The same, for the queries that `logits_rows` selects."""
 
 
-class KVCache(Protocol[Activations]):
+@runtime_checkable
+class RecurrentContext(Protocol):
+    """What the context of a model with recurrent layers also has."""
+
+    def state(self, layer: int) -> LayerState: ...
+
+
+class AttentionCache(Protocol[Activations]):
+    """The KV of some attention layers that are alike."""
+
+    def bind(self, batch: Batch) -> ForwardContext[Activations]: ...
+
+
+class KVCache(AttentionCache[Activations], Protocol[Activations]):
     """The pages of all layers on one rank."""
 
     @property
@@ -124,16 +138,19 @@ class KVCache(Protocol[Activations]):
     def shares_prefix_reads(self) -> bool:
         """Whether decodes with a common prefix read it once between them (cascade attention)."""
 
-    def bind(self, batch: Batch) -> ForwardContext[Activations]: ...
+    def prefault(self) -> bool:
+        """Fault in a little unused KV memory while the engine is idle. Returns whether more remains."""
+
+
+@runtime_checkable
+class ShardableKVCache(KVCache[Activations], Protocol[Activations]):
+    """What context parallelism needs. Only a cache with the uniform layout has it."""
 
     def shard_attention(self, metadata: AttentionMetadata, shard: KVShard) -> ShardAttention:
         """Attention over one KV shard of each sequence, to be merged with that over the other shards."""
 
     def gather_pages(self, layer: int, pages: np.ndarray) -> list[torch.Tensor]:
         """A contiguous copy of some of a layer's pages, renumbered from 0."""
-
-    def prefault(self) -> bool:
-        """Fault in a little unused KV memory while the engine is idle. Returns whether more remains."""
 
 
 class Kernels(Protocol[Activations]):
@@ -165,6 +182,9 @@ class Kernels(Protocol[Activations]):
         activation: Activation,
     ) -> Op[Activations]:
         """x -> x + the weighted sum of the experts that the router picks, on norm(x). It may overwrite x."""
+
+    def recurrence(self, weights: RecurrentWeights) -> Callable[[Activations, LayerState], Activations]:
+        """(projected, state) -> all of a recurrent layer between its two projections (`recurrence.py`)."""
 
     def vocabulary(
         self, embedding: torch.Tensor, head: LinearWeights | None, norm: NormWeights

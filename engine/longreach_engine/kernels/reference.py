@@ -16,11 +16,13 @@ from torch.nn import functional
 from longreach_engine.config import PAGE_SIZE, ModelShape
 from longreach_engine.kernels.attention_options import AttentionOptions, attention_options
 from longreach_engine.kernels.batch import AttentionMetadata, Batch
+from longreach_engine.kernels.hybrid import HybridKVCache
 from longreach_engine.kernels.interface import (
     MIN_AMAX,
     UNSHARDED,
     Activation,
     AttentionState,
+    KVCache,
     KVShard,
     LinearWeights,
     NormWeights,
@@ -30,7 +32,9 @@ from longreach_engine.kernels.interface import (
     VocabularyOps,
 )
 from longreach_engine.kernels.moe import cpu_moe
-from longreach_engine.kernels.tensor_pages import TensorPages
+from longreach_engine.kernels.recurrence import reference_recurrence
+from longreach_engine.kernels.tensor_pages import PoolPages, TensorPages, layer_views
+from longreach_engine.layout import kv_layout
 from longreach_engine.positions.grouped import GroupedPositions
 
 _BLOCK = 8 * PAGE_SIZE  # the most queries, and the most keys, in one matrix of scores
@@ -78,7 +82,7 @@ def _quantize_heads(heads: Tensor) -> tuple[Tensor, Tensor]:
 class _SequenceKV:
     """One sequence's keys and values in one layer, as far as a KV shard holds them."""
 
-    layer: list[Tensor]  # as from `TensorPages.layer`
+    layer: list[Tensor]  # the KV and any scales, as [2, pages, token, head, ...]
     page_table: Tensor
     shard: KVShard
 
@@ -89,8 +93,8 @@ class _SequenceKV:
 
     def read(self, positions: Tensor) -> Tensor:
         """[keys or values, positions, KV heads, head size], dequantized."""
-        slots = self.page_table[positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
-        kv, *scales = (tensor[:, slots] for tensor in self.layer)
+        pages = self.page_table[positions // PAGE_SIZE]
+        kv, *scales = (tensor[:, pages, positions % PAGE_SIZE] for tensor in self.layer)
         return kv * scales[0] if scales else kv
 
 
@@ -119,24 +123,21 @@ def _attend_key_blocks(
             yield attention(block_queries.unflatten(1, (keys.shape[1], -1)), keys, values, visible)
 
 
+def _by_page(layer: list[Tensor]) -> list[Tensor]:
+    return [tensor.unflatten(1, (-1, PAGE_SIZE)) for tensor in layer]
+
+
 @dataclass(frozen=True)
-class _KVCache:
+class _AttentionCache:
     shape: ModelShape
-    pages: TensorPages
+    layers: list[list[Tensor]]  # as in `_SequenceKV`
     layer_options: list[AttentionOptions]
-    shares_prefix_reads = False
 
     def bind(self, batch: Batch) -> "_ForwardContext":
         return _ForwardContext(self, batch)
 
     def shard_attention(self, metadata: AttentionMetadata, shard: KVShard) -> ShardAttention:
         return partial(self._attend, metadata, shard)
-
-    def gather_pages(self, layer: int, pages: np.ndarray) -> list[Tensor]:
-        return self.pages.gather_pages(layer, pages)
-
-    def prefault(self) -> bool:
-        return False
 
     def _attend(
         self,
@@ -146,7 +147,7 @@ class _KVCache:
         queries: Tensor,
         gathered: list[Tensor] | None,
     ) -> AttentionState:
-        options, layer_kv = self.layer_options[layer], gathered or self.pages.layer(layer)
+        options, layer_kv = self.layer_options[layer], _by_page(gathered) if gathered else self.layers[layer]
         scaled = queries.float().unflatten(1, (-1, self.shape.head_size)) * options.softmax_scale
         out, lse = torch.empty_like(scaled), scaled.new_empty(*scaled.shape[:2], 1)
         first_row = 0
@@ -161,8 +162,20 @@ class _KVCache:
         return AttentionState(out, lse)
 
 
+@dataclass(frozen=True)
+class _KVCache(_AttentionCache):
+    pages: TensorPages
+    shares_prefix_reads = False
+
+    def gather_pages(self, layer: int, pages: np.ndarray) -> list[Tensor]:
+        return self.pages.gather_pages(layer, pages)
+
+    def prefault(self) -> bool:
+        return False
+
+
 class _ForwardContext:
-    def __init__(self, cache: _KVCache, batch: Batch) -> None:
+    def __init__(self, cache: _AttentionCache, batch: Batch) -> None:
         self._cache = cache
         self._logits_indices = torch.from_numpy(batch.logits_indices)
         self._slots = torch.from_numpy(batch.slots).long()
@@ -172,16 +185,14 @@ class _ForwardContext:
         self.attend_logits_rows = partial(self._attend, batch.logits_attention())
 
     def rotate_and_store(self, layer: int, qkv: Tensor) -> Tensor:
-        shape, pages = self._cache.shape, self._cache.pages
+        shape, stored = self._cache.shape, self._cache.layers[layer]
         heads = qkv.unflatten(1, (-1, shape.head_size))
         queries, keys, values = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
         rope = shape.kind(layer).rope
         cos, sin = self._cos[rope], self._sin[rope]
         kv = torch.stack([_apply_rope(keys, cos, sin), values])
-        if pages.scales is not None:
-            kv, scales = _quantize_heads(kv)
-            pages.scales[layer, :, self._slots] = scales
-        pages.kv[layer, :, self._slots] = kv
+        for target, part in zip(stored, _quantize_heads(kv) if len(stored) == 2 else [kv], strict=True):
+            target[:, self._slots // PAGE_SIZE, self._slots % PAGE_SIZE] = part
         return _apply_rope(queries, cos, sin).flatten(1)
 
     def logits_rows(self, rows: Tensor) -> Tensor:
@@ -194,6 +205,8 @@ class _ForwardContext:
 
 class TorchLayers:
     """The ops that hold weights. A backend built on torch overrides those that it has faster kernels for."""
+
+    recurrence = staticmethod(reference_recurrence)
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self._dtype = dtype
@@ -280,6 +293,16 @@ class ReferenceKernels(TorchLayers):
         self._shape = shape
         self._quantized_kv = quantized_kv
 
-    def allocate_kv_cache(self, pages: int, grouping: GroupedPositions | None = None) -> _KVCache:
-        storage = TensorPages(self._shape, pages, self._dtype, self._quantized_kv, self._device)
-        return _KVCache(self._shape, storage, attention_options(self._shape, grouping, np.asarray))
+    def allocate_kv_cache(self, pages: int, grouping: GroupedPositions | None = None) -> KVCache[Tensor]:
+        shape, dtype, quantized = self._shape, self._dtype, self._quantized_kv
+        if (layout := kv_layout(shape, dtype.itemsize, quantized)).is_uniform:
+            storage = TensorPages(shape, pages, dtype, quantized, self._device)
+            layers = [_by_page(storage.layer(layer)) for layer in range(shape.layers)]
+            return _KVCache(shape, layers, attention_options(shape, grouping, np.asarray), storage)
+
+        def attention_cache(own: ModelShape, layers: list[Tensor]) -> _AttentionCache:
+            views = [layer_views(layer, own, dtype, quantized) for layer in layers]
+            return _AttentionCache(own, views, attention_options(own, grouping, np.asarray))
+
+        pool = PoolPages(torch.empty(pages, layout.page_bytes, dtype=torch.uint8))
+        return HybridKVCache(shape, layout, pool, attention_cache, absolute_positions=bool(grouping))

@@ -7,6 +7,7 @@ A slot is page id * PAGE_SIZE + offset in the page. A page's bytes are its part 
 """
 
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
@@ -72,3 +73,36 @@ class TensorPages:
     def _byte_views(self, page: int) -> list[Tensor]:
         slots = slice(page * PAGE_SIZE, (page + 1) * PAGE_SIZE)
         return [tensor[:, :, slots].view(torch.uint8) for tensor in self._tensors()]
+
+
+class PoolPages:
+    """A `PageStorage` whose pages are each one run of bytes, for a layout that is not uniform."""
+
+    def __init__(self, pool: Tensor) -> None:
+        """`pool` is [pages, bytes] of uint8."""
+        self.pool, self.size = pool, pool.shape[1]
+        self.floats: Any = pool.view(torch.float32).numpy()  # as the backend's recurrent kernel takes it
+
+    @torch.inference_mode()
+    def copy(self, source: int, target: int) -> None:
+        self.pool[target] = self.pool[source]
+
+    def fence(self) -> None:
+        """Nothing to wait for: steps on the CPU are synchronous."""
+
+    def read(self, page: int) -> memoryview:
+        return self.pool[page].numpy().copy().data
+
+    def write(self, page: int, data: memoryview) -> None:
+        self.pool[page].numpy()[:] = np.frombuffer(data, np.uint8)
+
+
+def layer_views(layer: Tensor, shape: ModelShape, dtype: torch.dtype, quantized: bool) -> list[Tensor]:
+    """From a layer's bytes in each page: its KV, and any scales, as [2, pages, token, head, ...]."""
+    heads = 2, PAGE_SIZE, shape.kv_heads, -1
+    if not quantized:
+        parts = [layer.view(dtype)]
+    else:
+        kv, scales = layer.tensor_split([2 * PAGE_SIZE * shape.kv_heads * shape.head_size], dim=1)
+        parts = [kv.view(torch.int8), scales.view(torch.float32)]
+    return [part.unflatten(1, heads).transpose(0, 1) for part in parts]

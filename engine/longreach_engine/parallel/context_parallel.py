@@ -20,7 +20,7 @@ from torch import Tensor
 
 from longreach_engine.config import PAGE_SIZE, ModelShape
 from longreach_engine.kernels.batch import AttentionMetadata, Batch
-from longreach_engine.kernels.interface import AttentionState, KVCache, KVShard
+from longreach_engine.kernels.interface import AttentionState, KVShard, ShardableKVCache
 from longreach_engine.kernels.reference import merge
 from longreach_engine.plan import Chunk
 from longreach_engine.system.process_groups import ProcessGroup
@@ -51,7 +51,9 @@ def _to_activations(tensor: Tensor, like: Any) -> Any:
 class ContextParallelForward:
     """A `ForwardContext` over this rank's own rows. The rows that need logits move to rank 0."""
 
-    def __init__(self, kv_cache: KVCache[Any], shape: ModelShape, group: ProcessGroup, batch: Batch) -> None:
+    def __init__(
+        self, kv_cache: ShardableKVCache[Any], shape: ModelShape, group: ProcessGroup, batch: Batch
+    ) -> None:
         self._kv_cache, self._shape, self._group = kv_cache, shape, group
         blocks = _split_at_blocks(batch.attention)
         block_owners = blocks.context_lens // PAGE_SIZE % group.size

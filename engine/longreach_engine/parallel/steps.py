@@ -9,7 +9,7 @@ import torch
 from longreach_engine.config import PAGE_SIZE, ModelShape
 from longreach_engine.execution.runner import ModelRunner
 from longreach_engine.kernels.batch import AttentionMetadata, Batch
-from longreach_engine.kernels.interface import ForwardContext, KVCache
+from longreach_engine.kernels.interface import ForwardContext, KVCache, ShardableKVCache
 from longreach_engine.messages import Sampling
 from longreach_engine.model.decoder import Decoder
 from longreach_engine.parallel.context_parallel import ContextParallelForward, expand_page_table
@@ -60,6 +60,7 @@ def _bind(
     kv_cache: KVCache[Any], batch: Batch, shape: ModelShape, parallel: ParallelState
 ) -> ForwardContext[Any]:
     if parallel.cp_group.size > 1:
+        assert isinstance(kv_cache, ShardableKVCache)
         return ContextParallelForward(kv_cache, shape, parallel.cp_group, batch)
     return kv_cache.bind(batch)
 

@@ -1,19 +1,23 @@
 """The kernel interface on the Numba kernels. Activations are float32 NumPy arrays."""
 
+from collections.abc import Callable
+
 import numba
 import numpy as np
 import torch
 
 from longreach_engine.config import ModelShape
 from longreach_engine.kernels.cpu.instructions import LANES
-from longreach_engine.kernels.cpu.kv_cache import NumbaKVCache
+from longreach_engine.kernels.cpu.kv_cache import NumbaAttentionCache, NumbaKVCache
 from longreach_engine.kernels.cpu.linear import ADD_RESIDUAL, GELU_AND_MUL, SILU_AND_MUL, STORE
-from longreach_engine.kernels.cpu.memory import Arena, Floats, Ints
+from longreach_engine.kernels.cpu.memory import Arena, Floats, Ints, reserve
 from longreach_engine.kernels.cpu.norm import rms_norm
 from longreach_engine.kernels.cpu.packed_linear import PackedLinear, pack_linear
-from longreach_engine.kernels.cpu.pages import MAX_HEAD_SIZE, ArrayPages
+from longreach_engine.kernels.cpu.pages import MAX_HEAD_SIZE, RUN_PAGES, ArrayPages, pool_layer
+from longreach_engine.kernels.hybrid import HybridKVCache
 from longreach_engine.kernels.interface import (
     Activation,
+    KVCache,
     LinearWeights,
     NormWeights,
     Op,
@@ -21,6 +25,9 @@ from longreach_engine.kernels.interface import (
     VocabularyOps,
 )
 from longreach_engine.kernels.moe import cpu_moe
+from longreach_engine.kernels.recurrence import LayerState, RecurrentWeights, reference_recurrence
+from longreach_engine.kernels.tensor_pages import PoolPages
+from longreach_engine.layout import kv_layout
 from longreach_engine.positions.grouped import GroupedPositions
 
 _GATE_EPILOGUES: dict[Activation, int] = {"silu": SILU_AND_MUL, "gelu": GELU_AND_MUL}
@@ -101,9 +108,22 @@ class NumbaKernels:
 
         return VocabularyOps(embed, logits)
 
-    def allocate_kv_cache(self, pages: int, grouping: GroupedPositions | None = None) -> NumbaKVCache:
-        storage = ArrayPages(self._shape, pages, self._quantized_kv)
-        return NumbaKVCache(self._shape, storage, self._threads, grouping)
+    def recurrence(self, weights: RecurrentWeights) -> Callable[[Floats, LayerState], Floats]:
+        forward = reference_recurrence(weights)
+        return lambda projected, state: forward(torch.from_numpy(projected), state).numpy()
+
+    def allocate_kv_cache(self, pages: int, grouping: GroupedPositions | None = None) -> KVCache[Floats]:
+        shape, threads = self._shape, self._threads
+        if (layout := kv_layout(shape, 2, self._quantized_kv)).is_uniform:
+            return NumbaKVCache(shape, ArrayPages(shape, pages, self._quantized_kv), threads, grouping)
+
+        def attention_cache(own: ModelShape, layers: list[torch.Tensor]) -> NumbaAttentionCache:
+            views = [pool_layer(layer.numpy(), own.kv_heads) for layer in layers]
+            return NumbaAttentionCache(own, views, threads, grouping)
+
+        pool = reserve(pages + -pages % RUN_PAGES, layout.page_bytes // 2).view(np.uint8)
+        storage = PoolPages(torch.from_numpy(pool))
+        return HybridKVCache(shape, layout, storage, attention_cache, absolute_positions=bool(grouping))
 
     def _pack(self, parts: list[LinearWeights], norm: NormWeights | None, epilogue: int) -> PackedLinear:
         return pack_linear(parts, norm, epilogue, self._arena, self._threads)

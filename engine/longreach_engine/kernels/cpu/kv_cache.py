@@ -20,18 +20,26 @@ from longreach_engine.positions.grouped import GroupedPositions
 _PREFAULT_BYTES = 192 << 20  # how far past the last page in use the KV memory is faulted in
 
 
-class NumbaKVCache:
+class NumbaAttentionCache:
+    def __init__(
+        self, shape: ModelShape, layers: list[BFloats], threads: int, grouping: GroupedPositions | None
+    ) -> None:
+        self.shape, self.layers, self.threads = shape, layers, threads
+        # Plain tuples, which is how `paged_attention` takes them.
+        self.layer_options = [tuple(options) for options in attention_options(shape, grouping, np.asarray)]
+
+    def bind(self, batch: Batch) -> "_ForwardContext":
+        return _ForwardContext(self, batch)
+
+
+class NumbaKVCache(NumbaAttentionCache):
     shares_prefix_reads = True
 
     def __init__(
         self, shape: ModelShape, pages: ArrayPages, threads: int, grouping: GroupedPositions | None
     ) -> None:
-        self.shape = shape
+        super().__init__(shape, list(pages.kv), threads, grouping)
         self.pages = pages
-        self.threads = threads
-        self.layers: list[BFloats] = list(pages.kv)
-        # Plain tuples, which is how `paged_attention` takes them.
-        self.layer_options = [tuple(options) for options in attention_options(shape, grouping, np.asarray)]
         self._last_run_used = 0
         self._prefaults_done = 0
 
@@ -64,7 +72,7 @@ class NumbaKVCache:
 class _PlannedAttention:
     """Attention for one batch, planned once and then run for each layer."""
 
-    def __init__(self, cache: NumbaKVCache, metadata: AttentionMetadata, shard: KVShard) -> None:
+    def __init__(self, cache: NumbaAttentionCache, metadata: AttentionMetadata, shard: KVShard) -> None:
         plan = plan_attention(metadata, cache.shape, cache.threads, shard)
         self._cache = cache
         self._plan: tuple[Any, ...] = tuple(plan)
@@ -90,7 +98,7 @@ class _PlannedAttention:
 
 
 class _ForwardContext:
-    def __init__(self, cache: NumbaKVCache, batch: Batch) -> None:
+    def __init__(self, cache: NumbaAttentionCache, batch: Batch) -> None:
         self._cache = cache
         self._batch = batch
         self._cos_sin = list(zip(batch.cos, batch.sin, strict=True))  # for each RoPE config

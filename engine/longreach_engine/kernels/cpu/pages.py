@@ -122,3 +122,10 @@ class ArrayPages:
 
     def _page(self, page: int) -> BFloats:
         return self.kv[:, page // RUN_PAGES, :, page % RUN_PAGES]
+
+
+def pool_layer(layer: np.ndarray, kv_heads: int) -> BFloats:
+    """A layer's part of a pool of whole runs, [pages, bytes], as a strided array of the shape above."""
+    elements = layer.view(np.uint16)
+    by_head = elements.reshape(-1, RUN_PAGES, kv_heads, 2, elements.shape[1] // (2 * kv_heads))
+    return by_head.swapaxes(1, 2)
