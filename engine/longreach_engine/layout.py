@@ -7,7 +7,9 @@ With one kind of attention layer, an entry is one page and the layout is *unifor
 page is as large as the first group's entry, and the other groups pack what they keep into pages of that size.
 """
 
+from bisect import bisect_right
 from dataclasses import dataclass
+from functools import cached_property
 
 from longreach_engine.config import FULL_ATTENTION, PAGE_SIZE, ModelShape, RecurrentShape, pages_for
 
@@ -65,6 +67,20 @@ class KVLayout:
     def full_attention(page_bytes: int, layers: int = 1) -> "KVLayout":
         group = AttentionGroup(FULL_ATTENTION, (tuple(range(layers)),), page_bytes // layers)
         return KVLayout(page_bytes, (group,))
+
+    @cached_property
+    def keeps_all(self) -> bool:
+        """Whether a sequence can resume after any span."""
+        return not (self.state or any(group.slides for group in self.attention))
+
+    @cached_property
+    def pages_per_span(self) -> int:
+        """Of the groups that keep every span."""
+        return sum(group.pages for group in self.attention if not group.slides)
+
+    def max_tokens(self, pages: int, limit: int, span_size: int = PAGE_SIZE) -> int:
+        """The longest sequence, up to the limit, that runs in that many pages."""
+        return bisect_right(range(1, limit + 1), pages, key=lambda tokens: self.min_pages(tokens, span_size))
 
     def min_pages(self, tokens: int, span_size: int = PAGE_SIZE) -> int:
         """The fewest that a sequence of this length runs in. A step reads one state and writes another."""

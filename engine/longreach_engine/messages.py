@@ -16,7 +16,7 @@ MAX_KEEP_SECONDS = 24 * 3600
 HEARTBEAT_SECONDS = 1
 
 FinishReason = Literal["stop", "length"]
-MissCause = Literal["new", "evicted", "tier", "scoring"]
+MissCause = Literal["new", "evicted", "state", "tier", "scoring"]
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ def test_a_decode_that_ran_ahead_is_run_again_if_its_sequence_lost_its_pages_mea
         driver.step()
     queues, runner = driver.core.scheduler._queues, driver.core.runner
     (sequence,) = queues.running
-    computed, page = sequence.computed, sequence.page_table.pages[0]
+    computed, page = sequence.computed, sequence.page_table.first_group_pages()[0]
     with torch.inference_mode():  # overwrite the slot, as a copy-on-write at readmission would
         runner.kv_cache.pages.kv[:, :, page * 64 + computed] = 9
     sequence.admitted_step += 1

@@ -10,6 +10,7 @@ import torch
 from longreach_engine import EngineConfig, Sampling
 from longreach_engine.cache.levels import LowerLevels
 from longreach_engine.cache.prefix import PrefixCache
+from longreach_engine.layout import KVLayout
 from longreach_engine.messages import Request
 from longreach_engine.sampling.grammars import GrammarCompiler
 from longreach_engine.startup.core import load_core
@@ -27,7 +28,7 @@ TEST_DEFAULTS = {"device": "cpu", "dtype": "float32", "max_context": LIMIT, "ste
 
 
 def bare_cache(pages, identity, digest=None):
-    return PrefixCache(pages, identity, LowerLevels(None), digest)
+    return PrefixCache(pages, identity, KVLayout.full_attention(1), LowerLevels(None), digest)
 
 
 class Driver:

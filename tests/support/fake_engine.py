@@ -1,14 +1,20 @@
-"""The real scheduler and cache, over a fake model whose next token depends on all of a sequence's slots."""
+"""The real scheduler and cache, over a fake model that reads and writes every page that a real one would.
+
+A slot holds a checksum of all tokens up to its own, and a state holds that of its position, in each of its
+pages. The model checks all that it reads, so a stale, shared or freed page fails at once.
+"""
 
 import zlib
 from array import array
+from itertools import pairwise
 from pathlib import Path
 
 from longreach_engine import EngineConfig, EngineInfo
 from longreach_engine.cache.levels import LowerLevels
 from longreach_engine.cache.prefix import PrefixCache
-from longreach_engine.config import PAGE_SIZE, ModelShape
+from longreach_engine.config import FULL_ATTENTION, PAGE_SIZE, ModelShape
 from longreach_engine.core import EngineCore
+from longreach_engine.layout import AttentionGroup, KVLayout, StateGroup
 from longreach_engine.plan import SampledToken, StepResult
 from longreach_engine.positions.tiers import Tiers
 from longreach_engine.scheduling.cost_model import CostModel
@@ -18,32 +24,76 @@ from support.driving import Driver
 SHAPE = ModelShape(30, 576, 1536, 9, 3, 64, 49152, True)
 RATE = 7e11
 
+FULL = AttentionGroup(FULL_ATTENTION, ((0,),), 1)
+SLIDING, STATE = AttentionGroup(100, ((1,), (2,)), 1), StateGroup((3,), 1, 3, 1)
+LAYOUTS = {
+    "full": KVLayout(1, (FULL,)),
+    "sliding": KVLayout(1, (AttentionGroup(130, ((0,),), 1),)),
+    "full and sliding": KVLayout(1, (FULL, SLIDING), is_uniform=False),
+    "full and recurrent": KVLayout(1, (FULL,), STATE, is_uniform=False),
+    "all three": KVLayout(1, (FULL, SLIDING), STATE, is_uniform=False),
+}
+
+
+def checksums(tokens, tier, before=0):
+    """One for each token."""
+    return [before := zlib.crc32(array("i", [token, tier]), before) for token in tokens]
+
 
 def next_token(tokens, tier):
-    return zlib.crc32(array("i", [token * 16 + tier for token in tokens])) % 400
+    return checksums(tokens, tier)[-1] % 400
 
 
 class FakeModel:
-    def __init__(self, pages, cost_model):
-        self.kv, self.cost_model = array("i", [-1] * pages * PAGE_SIZE), cost_model
-        self.plans, self.seconds = [], []
+    def __init__(self, pages, cost_model, layout):
+        self.kv, self.cost_model, self.layout = array("I", [0] * pages * PAGE_SIZE), cost_model, layout
+        self.plans, self.seconds, self._links = [], [], set()
 
     def run(self, plan):
         samples = {}
         for chunk in plan:
-            for position, token in enumerate(chunk.tokens, chunk.start):
-                self.kv[chunk.pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE] = (
-                    token * 16 + chunk.tier
-                )
+            last = self._run_chunk(chunk)
             if chunk.sampling:
-                past = sum((self.kv[page * PAGE_SIZE :][:PAGE_SIZE] for page in chunk.pages), array("i"))
-                token = zlib.crc32(past[: chunk.start + len(chunk.tokens)]) % 400
-                samples[chunk.key] = SampledToken(token)
+                samples[chunk.key] = SampledToken(last % 400)
         self.plans.append(plan)
         self.seconds.append(
             sum(self.cost_model.chunk_cost(chunk.start, len(chunk.tokens)) for chunk in plan) / RATE
         )
         return StepResult(samples, self.seconds[-1])
+
+    def _run_chunk(self, chunk):
+        def slot(first_span, pages, position):
+            assert position >= first_span * PAGE_SIZE
+            return pages[position // PAGE_SIZE - first_span] * PAGE_SIZE + position % PAGE_SIZE
+
+        start, (first_group, *others) = chunk.start, self.layout.attention
+        before = self.kv[slot(0, chunk.pages, start - 1)] if start else 0
+        own = checksums(chunk.tokens, chunk.tier, before)
+        for position in range(
+            first_group.first_span(start, PAGE_SIZE) * PAGE_SIZE + PAGE_SIZE, start, PAGE_SIZE
+        ):
+            pair = (self.kv[slot(0, chunk.pages, each)] for each in (position - 1, position))
+            assert tuple(pair) in self._links  # each span follows on from the one before it
+        for position, checksum in enumerate(own, start):
+            self.kv[slot(0, chunk.pages, position)] = checksum
+        self._links.update(pairwise([before, *own]))
+        for group, window in zip(others, chunk.group_pages.windows if others else (), strict=True):
+            for part in range(group.pages):
+                table = window.first_span, window.pages[part :: group.pages]
+                for position in range(max(start + 1 - group.sliding_window, 0), start, 7):
+                    assert self.kv[slot(*table, position)] == self.kv[slot(0, chunk.pages, position)] ^ part
+                for position, checksum in enumerate(own, start):
+                    self.kv[slot(*table, position)] = checksum ^ part
+        if self.layout.state:
+            update = chunk.group_pages.state
+            source = [self.kv[page * PAGE_SIZE] ^ part for part, page in enumerate(update.source or [])]
+            assert source == [before] * self.layout.state.pages * bool(start)
+            assert update.targets[-1][0] == start + len(own)
+            for position, pages in update.targets:
+                assert not set(pages) & set(update.source or [])
+                for part, page in enumerate(pages):
+                    self.kv[page * PAGE_SIZE] = own[position - start - 1] ^ part
+        return own[-1]
 
     def fence(self):
         pass
@@ -52,7 +102,7 @@ class FakeModel:
         return memoryview(self.kv[page * PAGE_SIZE : (page + 1) * PAGE_SIZE].tobytes())
 
     def write(self, page, data):
-        self.kv[page * PAGE_SIZE : (page + 1) * PAGE_SIZE] = array("i", bytes(data))
+        self.kv[page * PAGE_SIZE : (page + 1) * PAGE_SIZE] = array("I", bytes(data))
 
     def copy(self, source, target):
         self.write(target, self.read(source))
@@ -62,14 +112,12 @@ class FakeModel:
         return sum(len(chunk.tokens) for plan in self.plans for chunk in plan)
 
 
-def fake_engine(pages=600, window=2**20, eos=(), levels=(), **settings):
-    config = EngineConfig("fake", **settings)
-    info = EngineInfo(
-        Path(), 400, frozenset(eos), Tiers(window), pages * PAGE_SIZE, pages, "cpu", "float32", "fake"
-    )
+def fake_engine(pages=600, window=2**20, eos=(), levels=(), layout=LAYOUTS["full"], **settings):
+    config, limit = EngineConfig("fake", **settings), layout.max_tokens(pages, 2**20)
+    info = EngineInfo(Path(), 400, frozenset(eos), Tiers(window), limit, pages, "cpu", "float32", "fake")
     cost_model = CostModel(SHAPE, 16, config.step_time, config.max_step_tokens or 2048)
-    model = FakeModel(pages, cost_model)
-    cache = PrefixCache(pages, "fake", LowerLevels(model, levels))
+    model = FakeModel(pages, cost_model, layout)
+    cache = PrefixCache(pages, "fake", layout, LowerLevels(model, levels))
     return Driver(EngineCore(info, Scheduler(config, info, cache, cost_model), model, cache)), model
 
 
@@ -79,3 +127,15 @@ def steps_until_answered(driver, request):
         assert len(driver.reports) < start + 5000, "the request starves"
         driver.step()
     return len(driver.reports) - start
+
+
+def assert_right_reply(driver, request, prompt):
+    """Returns the sequence's length."""
+    tokens, tiers, tier = list(prompt), driver.core.info.tiers, None
+    for output in driver.outputs[request]:
+        if tier != (tier := tiers.of(len(tokens))):
+            checksum = checksums(tokens, tier)[-1]
+        assert output.token == checksum % 400
+        tokens.append(output.token)
+        (checksum,) = checksums([output.token], tier, checksum)
+    return len(tokens)

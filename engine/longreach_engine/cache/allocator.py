@@ -1,52 +1,61 @@
-"""The page allocator: reference counts, and which page is handed out next. Every operation is O(1)."""
+"""The page allocator: entries, their reference counts, and which pages are handed out next."""
 
+from array import array
+from collections.abc import Callable
+
+from longreach_engine.cache.entries import Entry
 from longreach_engine.cache.eviction import Evictor
 
 
 class PageAllocator:
     """A page is *in use* by sequences, *cached* (unreferenced, but evictable only on demand), or *free*."""
 
-    def __init__(self, pages: int) -> None:
-        self.pages, self.evictor = pages, Evictor(pages)
-        self._ref_counts: dict[int, int] = {}
-        self._free: list[int] = []
+    def __init__(self, pages: int, evict: Callable[[Entry], None]) -> None:
+        """`evict` must take an entry out of the index, and `discard` it."""
+        self.pages, self.evictor, self._evict = pages, Evictor(pages), evict
+        self.in_use = 0
+        self._free = array("i")
         self._first_untouched = 0  # pages from here on have never been written, and so take no memory
-
-    @property
-    def in_use(self) -> int:
-        return len(self._ref_counts)
 
     @property
     def available(self) -> int:
         return self.pages - self.in_use
 
-    def is_in_use(self, page: int) -> bool:
-        return page in self._ref_counts
+    @property
+    def cached(self) -> int:
+        return self._first_untouched - len(self._free) - self.in_use
 
-    def allocate(self) -> int:
-        """A page for new content. A cached one is evicted only when none is free."""
-        if self._free:
-            page = self._free.pop()
-        elif self._first_untouched < self.pages:
-            page = self._first_untouched
-            self._first_untouched += 1
-        else:
-            page = self.evictor.evict()
-        self._ref_counts[page] = 1
-        return page
+    def allocate(self, size: int) -> Entry:
+        """An entry of that many pages. Cached ones are evicted only when too few are free."""
+        while len(self._free) + self.pages - self._first_untouched < size:
+            self._evict(self.evictor.next_victim())
+        pages = self._free[-size:]
+        del self._free[-size:]
+        if untouched := size - len(pages):
+            pages.extend(range(self._first_untouched, self._first_untouched + untouched))
+            self._first_untouched += untouched
+        self.in_use += size
+        return Entry(pages)
 
-    def share(self, page: int) -> None:
-        """Add a reference to a page that is in use or cached."""
-        if page not in self._ref_counts:
-            self.evictor.remove(page)
-        self._ref_counts[page] = self._ref_counts.get(page, 0) + 1
+    def share(self, entry: Entry) -> Entry:
+        """Add a reference to an entry that is in use or cached."""
+        if not entry.references:
+            self.evictor.remove(entry)
+            self.in_use += len(entry.pages)
+        entry.references += 1
+        return entry
 
-    def release(self, page: int, cache: bool) -> None:
-        """Drop a reference. After the last, the page is cached if `cache` is set, and otherwise free."""
-        self._ref_counts[page] -= 1
-        if self._ref_counts[page] == 0:
-            del self._ref_counts[page]
-            if cache:
-                self.evictor.add(page)
+    def release(self, entry: Entry) -> None:
+        """Drop a reference. After the last, the entry is cached if it is in the index, and otherwise free."""
+        entry.references -= 1
+        if not entry.references:
+            self.in_use -= len(entry.pages)
+            if entry.node:
+                self.evictor.add(entry)
             else:
-                self._free.append(page)
+                self._free += entry.pages
+
+    def discard(self, entry: Entry) -> None:
+        """Free a cached entry."""
+        self.evictor.forget(entry)
+        self._free += entry.pages

@@ -78,15 +78,17 @@ class DiskLevel:
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
-    def get(self, name: str, tokens: bytes) -> memoryview | None:
+    def get(self, name: str, tokens: bytes, page_bytes: int | None = None) -> memoryview | None:
+        """`page_bytes` is for an entry of another layout."""
         if not self._folder_is_in_place():
             return None
         header, path = _header(name, tokens), self._folder / name
-        buffer = memoryview(bytearray(self._entry_size + 1))  # the extra byte reveals a file that is too long
+        expected = len(header) + page_bytes + _CHECKSUM_BYTES if page_bytes else self._entry_size
+        buffer = memoryview(bytearray(expected + 1))  # the extra byte reveals a file that is too long
         try:
             with path.open("rb", buffering=0) as file:
                 size = file.readinto(buffer)
-            entry = buffer[: self._entry_size]
+            entry = buffer[:expected]
             data, checksum = entry[len(header) : -_CHECKSUM_BYTES], entry[-_CHECKSUM_BYTES:]
             if size == len(entry) and entry[: len(header)] == header and checksum == _checksum(header, data):
                 return data

@@ -7,19 +7,19 @@ copy is used only if the page was not evicted meanwhile. A page is restored into
 import hashlib
 import logging
 import threading
-import time
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor, wait
-from itertools import takewhile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple, Protocol
 
+from longreach_engine.cache.entries import Entry
 from longreach_engine.cache.page_table import PageTable
+from longreach_engine.cache.restore import THREADS_PER_RESTORE, PageLoad, Restore
+from longreach_engine.cache.uniform_pages import UniformPages
 from longreach_engine.plan import PageStorage
 
-_THREADS_PER_RESTORE = 2
-_RESTORE_THREADS = 4 * _THREADS_PER_RESTORE  # so that a short restore need not wait for a long one
-_STALL_SECONDS = 10  # if a restore gets no page for this long, the rest is computed
+_RESTORE_THREADS = 4 * THREADS_PER_RESTORE  # so that a short restore need not wait for a long one
 _MAX_QUEUED_JOBS = 1 << 15  # past this the levels are too slow, and pages go unsaved
 
 _log = logging.getLogger(__name__)
@@ -85,107 +85,80 @@ class HostLevel:
         """No other program can change host memory."""
 
 
-class _Entry(NamedTuple):
-    name: str
-    tokens: bytes
-    page: int  # in the KV cache
+class Placed(NamedTuple):
+    """An entry, and its place in a sequence."""
 
-
-class Restore:
-    """Loading a sequence's pages from the lower levels, in the background. Each thread takes one range."""
-
-    def __init__(
-        self, levels: Sequence[Level], storage: PageStorage, entries: list[_Entry], pool: Executor
-    ) -> None:
-        self._levels, self._storage, self._entries = levels, storage, entries
-        self._sources = [""] * len(entries)  # the level that each page has come from
-        self._write_locks = [threading.Lock() for _ in range(_THREADS_PER_RESTORE)]
-        self._cancelled, self._last_progress = False, time.monotonic()
-        self._jobs = [pool.submit(self._load_range, thread) for thread in range(_THREADS_PER_RESTORE)]
-
-    @property
-    def done(self) -> bool:
-        stalled = time.monotonic() - self._last_progress > _STALL_SECONDS
-        return stalled or all(job.done() for job in self._jobs)
-
-    def wait(self, seconds: float) -> None:
-        wait(self._jobs, seconds)
-
-    def finish(self) -> Counter[str]:
-        """Stop writing pages. Returns how many came from each level, up to the first that is missing."""
-        self._cancelled = True
-        for lock in self._write_locks:
-            with lock:  # waits for a write that is under way
-                pass
-        return Counter(takewhile(bool, self._sources))
-
-    def _load_range(self, thread: int) -> None:
-        count = len(self._entries)
-        start, stop = (count * edge // _THREADS_PER_RESTORE for edge in (thread, thread + 1))
-        try:
-            for index in range(start, stop):
-                if not self._load_page(index, self._write_locks[thread]):
-                    break
-        except Exception:
-            _log.exception("Restoring a cached prefix failed, so the rest of it is computed.")
-
-    def _load_page(self, index: int, write_lock: threading.Lock) -> bool:
-        name, tokens, page = self._entries[index]
-        for level in self._levels:
-            if name in level and (data := level.get(name, tokens)):
-                with write_lock:
-                    if self._cancelled:
-                        return False
-                    self._storage.write(page, data)
-                    self._sources[index], self._last_progress = level.name, time.monotonic()
-                    return True
-        return False
+    span: int
+    group: int
+    entry: Entry
 
 
 class LowerLevels:
-    def __init__(self, storage: PageStorage, levels: Sequence[Level] = ()) -> None:
+    """A level stores each page of an entry under a name of its own."""
+
+    def __init__(
+        self, storage: PageStorage, levels: Sequence[Level] = (), uniform: UniformPages | None = None
+    ) -> None:
         """`levels` has the fastest first."""
-        self.storage, self.levels = storage, levels
+        self.storage, self.levels, self._uniform = storage, levels, uniform
         self._restore_pool, self._save_thread = ThreadPoolExecutor(_RESTORE_THREADS), ThreadPoolExecutor(1)
         self._queue_slots = threading.Semaphore(_MAX_QUEUED_JOBS)
 
-    def restore(self, table: PageTable) -> Restore | None:
-        """Start loading the pages that follow the hits in memory, as far as the levels have them."""
-        if not self.levels:
-            return None
-        entries = []
-        for index in range(table.published, table.reusable):
-            name = _entry_name(table, index)
-            if not any(name in level for level in self.levels):
-                break
-            entries.append(_Entry(name, table.page_tokens(index), table.pages[index]))
-        if not entries:
-            return None
+    def has(self, table: PageTable, span: int, group: int) -> bool:
+        if all(any(name in level for level in self.levels) for name in _page_names(table, span, group)):
+            return True
+        uniform = self._uniform
+        return uniform is not None and _span_name(table, uniform.scope(table.scope), span) in uniform.disk
+
+    def restore(self, table: PageTable, entries: list[Placed]) -> Restore:
+        loads, uniform = [], self._uniform
+        for span, group, entry in sorted(entries, key=lambda placed: placed.span):
+            tokens = table.span_tokens(span)
+            uniform_name = _span_name(table, uniform.scope(table.scope), span) if uniform else None
+            for index, name in enumerate(_page_names(table, span, group)):
+                read = partial(self._read, name, tokens, uniform_name, group, index)
+                loads.append(PageLoad(span, entry.pages[index], read))
         self.storage.fence()
-        return Restore(self.levels, self.storage, entries, self._restore_pool)
+        return Restore(self.storage, loads, self._restore_pool)
 
-    def save(self, table: PageTable, index: int, is_intact: Callable[[], bool]) -> None:
-        """Save a page in the background. `is_intact` says whether it still holds what it does now."""
-        if not (self.levels and self._levels_missing(name := _entry_name(table, index), index)):
+    def _read(
+        self, name: str, tokens: bytes, uniform_name: str | None, group: int, index: int
+    ) -> tuple[str, memoryview] | None:
+        for level in self.levels:
+            if name in level and (data := level.get(name, tokens)):
+                return level.name, data
+        if self._uniform and uniform_name and (data := self._uniform.get(uniform_name, tokens, group, index)):
+            return self._uniform.disk.name, data
+        return None
+
+    def save(self, table: PageTable, placed: Placed) -> None:
+        """Save an entry of the index in the background, to the levels that lack it."""
+        if self.levels:
+            self._save(table, placed, _page_names(table, placed.span, placed.group))
+
+    def keep(self, table: PageTable, entries: list[Placed]) -> None:
+        """Mark a sequence's entries as used, and save those that a level is missing."""
+        if not (self.levels and entries):
             return
-        tokens, page = table.page_tokens(index), table.pages[index]
+        names = [_page_names(table, placed.span, placed.group) for placed in entries]
+        for level in self.levels:  # last first, so that a prefix's tail is evicted before its head
+            self._submit(level.touch, [name for own in reversed(names) for name in own])
+        for placed, own in zip(entries, names, strict=True):
+            self._save(table, placed, own)
 
-        def write() -> None:
-            levels = self._levels_missing(name, index)
-            if levels and is_intact() and (data := self.storage.read(page)) and is_intact():
+    def _save(self, table: PageTable, placed: Placed, names: list[str]) -> None:
+        span, _, entry = placed
+
+        def write(name: str, page: int, tokens: bytes) -> None:
+            levels = self._levels_missing(name, span)
+            # An entry leaves the index before its pages are reused, and never returns.
+            if levels and entry.node and (data := self.storage.read(page)) and entry.node:
                 for level in levels:
                     level.put(name, tokens, data)
 
-        self._submit(write)
-
-    def touch(self, table: PageTable) -> list[int]:
-        """Mark the published pages as used, and return the indices of those that a level is missing."""
-        if not (self.levels and table.published):
-            return []
-        names = [_entry_name(table, index) for index in range(table.published)]
-        for level in self.levels:
-            self._submit(level.touch, names[::-1])  # so that a prefix's tail is evicted before its head
-        return [index for index, name in enumerate(names) if self._levels_missing(name, index)]
+        for name, page in zip(names, entry.pages, strict=True):
+            if self._levels_missing(name, span):
+                self._submit(write, name, page, table.span_tokens(span))
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -203,9 +176,9 @@ class LowerLevels:
         self._save_thread.submit(done.set)
         done.wait(seconds)
 
-    def _levels_missing(self, name: str, index: int) -> list[Level]:
+    def _levels_missing(self, name: str, span: int) -> list[Level]:
         """A level takes no page past its capacity, since that would evict the same prefix's first pages."""
-        return [level for level in self.levels if index < level.capacity and name not in level]
+        return [level for level in self.levels if span < level.capacity and name not in level]
 
     def _submit(self, job: Callable[..., None], *arguments: object) -> None:
         def run() -> None:
@@ -220,9 +193,18 @@ class LowerLevels:
             self._save_thread.submit(run)
 
 
-def _entry_name(table: PageTable, index: int) -> str:
+def _span_name(table: PageTable, scope: bytes, span: int) -> str:
     """A chained SHA-256. It is the same in every run, and does not reveal the scope's API key or salt."""
-    for position in range(len(table.entry_names), index + 1):
-        parent = b"page:" + table.entry_names[-1].encode() if position else b"scope:" + table.scope
-        table.entry_names.append(hashlib.sha256(parent + table.page_tokens(position)).hexdigest())
-    return table.entry_names[index]
+    names = table.names.setdefault(scope, [])
+    for position in range(len(names), span + 1):
+        parent = b"page:" + names[-1].encode() if position else b"scope:" + scope
+        names.append(hashlib.sha256(parent + table.span_tokens(position)).hexdigest())
+    return names[span]
+
+
+def _page_names(table: PageTable, span: int, group: int) -> list[str]:
+    name = _span_name(table, table.scope, span)
+    if not group:
+        return [name]
+    pages = range(table.groups[group].entry_pages)
+    return [hashlib.sha256(f"{name}:{group}:{page}".encode()).hexdigest() for page in pages]

@@ -1,34 +1,62 @@
-"""A sequence's page table (vLLM's block table), with the tokens and hashes that identify its pages."""
+"""A sequence's page tables (vLLM's block tables), with the tokens and hashes that identify its spans."""
 
 from array import array
 from dataclasses import dataclass, field
-from functools import partial
 
-from longreach_engine.config import PAGE_SIZE, pages_for
+from longreach_engine.cache.entries import Entry, Node
+from longreach_engine.cache.groups import Held, HeldKV, HeldState
+from longreach_engine.plan import GroupPages
 
 
 @dataclass
 class PageTable:
-    """The scheduler appends to `tokens`. The cache maintains the rest."""
+    """The scheduler appends to `tokens` and adds to `checkpoints`. The cache maintains the rest."""
 
     scope: bytes  # the model, tier and namespace; sequences share pages only within one scope
     tokens: "array[int]"
-    page_size: int = PAGE_SIZE
-    pages: "array[int]" = field(default_factory=partial(array, "i"))
-    hashes: list[bytes] = field(default_factory=list)  # of the full pages, for the index in memory
-    entry_names: list[str] = field(default_factory=list)  # of the same pages, in the lower levels
-    published: int = 0  # how many leading pages are in the index, where other sequences can hit them
-    reused: int = 0  # how many leading pages an earlier request also had, which protects them from eviction
+    span_size: int
+    attention: list[HeldKV]
+    state: HeldState | None
+    checkpoints: set[int] = field(default_factory=set)  # after how many spans later prompts may resume
+    hashes: list[bytes] = field(default_factory=list)  # of the full spans, for the index in memory
+    names: dict[bytes, list[str]] = field(default_factory=dict)  # of the same spans, in the lower levels
+    nodes: list[Node] = field(default_factory=list)  # of the leading spans that are in the index
+    slots: int = 0  # how many leading tokens have a slot in every attention group; 0 unless it is running
+    resumed: int = 0  # after how many spans it started
+    matched: int = 0  # how many leading spans had KV when it started, with or without the state to resume
+    reused: int = 0  # how many leading spans an earlier request also had, which protects them from eviction
+    latest_checkpoint: Entry | None = None  # if it is not in `checkpoints`; the next one replaces it
+    groups: list[Held] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.groups = [*self.attention, self.state] if self.state else [*self.attention]
 
     @property
     def reusable(self) -> int:
-        """How many full pages a hit may cover. The last token must be computed, for its logits."""
-        return (len(self.tokens) - 1) // self.page_size
+        """How many full spans a hit may cover. The last token must be computed, for its logits."""
+        return (len(self.tokens) - 1) // self.span_size
 
-    def pages_needed(self, lookahead: int = 0) -> int:
-        return pages_for(len(self.tokens) + lookahead, self.page_size)
+    @property
+    def last_node(self) -> Node | bytes:
+        return self.nodes[-1] if self.nodes else self.scope
 
-    def page_tokens(self, index: int, end: int | None = None) -> bytes:
-        """The tokens of a page, as bytes. Those from position `end` on are left out."""
-        start, stop = index * self.page_size, (index + 1) * self.page_size
+    def span_tokens(self, span: int, end: int | None = None) -> bytes:
+        """The tokens of a span, as bytes. Those from position `end` on are left out."""
+        start, stop = span * self.span_size, (span + 1) * self.span_size
         return self.tokens[start : stop if end is None else min(stop, end)].tobytes()
+
+    def first_group_pages(self) -> "array[int]":
+        """A copy, with page 0 for each span that has left the window."""
+        group = self.attention[0]
+        return array("i", bytes(4 * group.first)) + group.pages if group.first else group.pages[:]
+
+    def plan_other_groups(self, start: int, stop: int, decode_follows: bool = False) -> GroupPages | None:
+        """The pages of a chunk over these positions. It also keeps a state at its last span's end."""
+        if len(self.groups) == 1:
+            return None
+        update = None
+        if self.state:
+            ends = range(start // self.span_size + 1, stop // self.span_size + 1)
+            spans = [*sorted(self.checkpoints.intersection(ends), reverse=True), *ends[-1:]]
+            update = self.state.plan(start, stop, (span * self.span_size for span in spans), decode_follows)
+        return GroupPages(tuple(group.window() for group in self.attention[1:]), update)

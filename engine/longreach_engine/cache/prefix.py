@@ -1,43 +1,21 @@
-"""The prefix cache. Full pages are found by chained hashes, and part of one more page is reused by a copy.
-
-A hash only finds a candidate. A hit also needs the same tokens and the very same parent page, so a
-collision is a miss. A sequence that holds a page also holds its ancestors, and releases them after it.
-So a page is always evicted before its parent, and a stored parent id never goes stale.
-"""
+"""The prefix cache: it gives sequences their pages, and offers what they have computed to later ones."""
 
 import json
-import secrets
 from array import array
 from bisect import bisect_left
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import takewhile
-from typing import NamedTuple
-
-import xxhash
+from collections.abc import Callable, Iterator
 
 from longreach_engine.cache.allocator import PageAllocator
-from longreach_engine.cache.levels import LowerLevels
+from longreach_engine.cache.entries import Entry, Node
+from longreach_engine.cache.groups import HeldKV, HeldState
+from longreach_engine.cache.index import PrefixIndex
+from longreach_engine.cache.levels import LowerLevels, Placed
+from longreach_engine.cache.lookup import Hit, count_matched, last_resume_point
 from longreach_engine.cache.page_table import PageTable
-from longreach_engine.cache.partial_hits import Parent, PartialHitIndex
-from longreach_engine.config import PAGE_SIZE
+from longreach_engine.config import PAGE_SIZE, pages_for
+from longreach_engine.layout import KVLayout
 
 _EVICTED_HASHES_PER_PAGE = 8  # how many evicted hashes are remembered, for each page of the cache
-
-
-class _Content(NamedTuple):
-    hash: bytes | None  # a page that is not full has none
-    parent: Parent
-    tokens: bytes
-
-
-def _parent(table: PageTable, index: int, pages: Sequence[int]) -> Parent:
-    return pages[index - 1] if index else table.scope
-
-
-def _content(table: PageTable, index: int, pages: Sequence[int]) -> _Content:
-    return _Content(table.hashes[index], _parent(table, index, pages), table.page_tokens(index))
 
 
 class PrefixCache:
@@ -45,142 +23,260 @@ class PrefixCache:
         self,
         pages: int,
         identity: str,
+        layout: KVLayout,
         lower: LowerLevels,
         digest: Callable[[bytes], bytes] | None = None,
-        page_size: int = PAGE_SIZE,
+        span_size: int = PAGE_SIZE,
     ) -> None:
         """`identity` is a hash of the weights, position rule and KV dtype that fill these pages."""
-        self.allocator, self.lower, self.page_size = PageAllocator(pages), lower, page_size
-        self._identity = identity
-        self._digest = digest or partial(xxhash.xxh3_128_digest, seed=secrets.randbits(64))
-        self._page_by_hash: dict[bytes, int] = {}
-        self._contents: dict[int, _Content] = {}
-        self._partial_hits = PartialHitIndex()
-        self._evicted_hashes: OrderedDict[bytes, None] = OrderedDict()
+        self.layout, self.lower, self.span_size, self._identity = layout, lower, span_size, identity
+        self.allocator = PageAllocator(pages, self._evict)
+        groups = len(layout.attention) + bool(layout.state)
+        self.index = PrefixIndex(groups, _EVICTED_HASHES_PER_PAGE * pages, digest)
 
     def new_page_table(self, tokens: "array[int]", tier: int, namespace: tuple[str, ...]) -> PageTable:
         scope = json.dumps({"model": self._identity, "tier": tier, "namespace": namespace})
-        return PageTable(scope.encode(), tokens, self.page_size)
+        attention = [HeldKV(group, self.span_size, self.allocator) for group in self.layout.attention]
+        state = HeldState(self.layout.state, self.span_size, self.allocator) if self.layout.state else None
+        return PageTable(scope.encode(), tokens, self.span_size, attention, state)
 
-    def hashes(self, table: PageTable, count: int | None = None) -> list[bytes]:
-        """The hashes of all full pages, or at least of the first `count`. Each is computed once."""
-        for index in range(len(table.hashes), count or len(table.tokens) // self.page_size):
-            parent = b"page:" + table.hashes[-1] if index else b"scope:" + table.scope
-            table.hashes.append(self._digest(parent + table.page_tokens(index)))
-        return table.hashes
+    # Starting a sequence
 
-    def match(self, table: PageTable) -> list[int]:
-        """The pages of the longest cached prefix."""
-        hits: list[int] = []
-        for index in range(table.reusable):
-            page = self._page_by_hash.get(self.hashes(table, index + 1)[index])
-            if page is None or self._contents[page] != _content(table, index, hits):
-                break
-            hits.append(page)
-        return hits
+    def estimate_hit(self, table: PageTable, at_most: int) -> int:
+        """How many spans would hit in memory. It trusts the hashes, and so need not read every span."""
+        known, nodes = self.index.count_known(table, at_most), self.index.nodes
+        if self.layout.keeps_all:
+            return known
+        return last_resume_point(
+            table, known, lambda span, group: (node := nodes.get(table.hashes[span])) and node.entries[group]
+        )
 
-    def count_cached(self, table: PageTable, at_most: int, where: Callable[[int], bool] | None = None) -> int:
-        """How many leading pages are cached, by bisection on hashes alone.
+    def estimate_pages(self, table: PageTable, hit_spans: int, is_held: Callable[[Entry], object]) -> int:
+        """At most how many pages a sequence adds to those that are held, if it has such a hit."""
 
-        With `where`, only such pages count. If it holds for a page, it must hold for the page's parent.
+        def is_unshared(span_hash: bytes) -> bool:
+            entry = (node := self.index.nodes.get(span_hash)) and node.entries[0]
+            return not (entry and is_held(entry))
+
+        shared = bisect_left(table.hashes, True, hi=hit_spans, key=is_unshared)
+        return self.layout.min_pages(len(table.tokens), self.span_size) - shared * self.layout.pages_per_span
+
+    def find(self, table: PageTable, at_most: int, at_most_below: int) -> Hit:
+        """The longest hit of up to `at_most` spans. The lower levels may supply the first `at_most_below`."""
+        nodes = self.index.match(table, at_most)
+        below = min(at_most, at_most_below) if self.lower.levels else 0
+
+        def has(span: int, group: int) -> object:
+            in_memory = span < len(nodes) and nodes[span].entries[group]
+            return in_memory or (span < below and self.lower.has(table, span, group))
+
+        matched = count_matched(table, max(len(nodes), below), has)
+        spans = last_resume_point(table, matched, has)
+        if not self.layout.pages_per_span:  # no group would have ended the match
+            matched = max(len(nodes), spans)
+        return Hit(spans, matched, nodes[:spans])
+
+    def allocate(self, table: PageTable, hit: Hit) -> list[Placed] | None:
+        """Start an empty table at a hit. Returns the entries that must come from the lower levels.
+
+        If the pages do not all fit, it changes nothing and returns None.
         """
+        found = [
+            [hit.entry(span, index) for span in group.needed(hit.spans)]
+            for index, group in enumerate(table.groups)
+        ]
+        needed = sum(
+            group.pages_to_start(hit.spans, len(table.tokens))
+            + group.entry_pages * sum(not (entry and entry.references) for entry in entries)
+            for group, entries in zip(table.groups, found, strict=True)
+        )
+        if needed > self.allocator.available:
+            return None
+        for entry in filter(None, (entry for entries in found for entry in entries)):
+            self.allocator.share(entry).expendable = False  # before any allocation can evict it
+        absent = (
+            group.needed(hit.spans)[entries.index(None)]
+            for group, entries in zip(table.groups, found, strict=True)
+            if None in entries
+        )
+        self._set_nodes(table, hit.nodes[: min(absent, default=hit.spans)])
+        table.resumed, table.matched = hit.spans, hit.matched
+        table.reused = hit.matched + self.index.count_evicted(table, hit.matched)
+        table.checkpoints |= {hit.spans, hit.matched} - {0}  # prompts have been seen to fork here
 
-        def is_missing(page_hash: bytes) -> bool:
-            page = self._page_by_hash.get(page_hash)
-            return page is None or (where is not None and not where(page))
-
-        return bisect_left(self.hashes(table), True, hi=at_most, key=is_missing)
-
-    def count_evicted(self, table: PageTable, first: int) -> int:
-        """How many pages from index `first` on would have hit in a larger cache."""
-        hashes = self.hashes(table)[first : table.reusable]
-        return sum(1 for _ in takewhile(self._evicted_hashes.__contains__, hashes))
-
-    def allocate(self, table: PageTable, hits: list[int]) -> bool:
-        """Fill an empty table with its hits and then new pages. If they do not all fit, change nothing."""
-        already_in_use = sum(map(self.allocator.is_in_use, hits))
-        if table.pages_needed() - already_in_use > self.allocator.available:
-            return False
-        for page in hits:
-            self.allocator.share(page)
-        table.pages.extend(hits)
-        table.published = len(hits)
-        table.reused = len(hits) + self.count_evicted(table, len(hits))
-        return self.grow(table)
+        to_restore = []
+        for index, (group, entries) in enumerate(zip(table.groups, found, strict=True)):
+            own = [entry or self.allocator.allocate(group.entry_pages) for entry in entries]
+            placed = zip(group.needed(hit.spans), own, strict=True)
+            to_restore += [Placed(span, index, entry) for span, entry in placed if not entry.node]
+            group.start(hit.spans, own)
+        self.grow(table)
+        return to_restore
 
     def copy_partial_hit(self, table: PageTable) -> int:
-        """Copy the best partial hit into the page after the full hits. Returns how many tokens it covers."""
-        index = table.published
-        tokens = table.page_tokens(index, len(table.tokens) - 1)
-        shared, source = self._partial_hits.best_match(_parent(table, index, table.pages), tokens)
-        if shared:
-            self.lower.storage.copy(source, table.pages[index])
+        """Copy the best partial hit into the span after the full hits. Returns how many tokens it covers."""
+        span = len(table.nodes)
+        shared, source = self.index.best_child(
+            table.last_node, table.span_tokens(span, len(table.tokens) - 1)
+        )
+        if table.state or not (shared and source and all(source.entries)):
+            return 0
+        for group, entry in zip(table.attention, source.entries, strict=True):
+            assert entry
+            for pages in zip(entry.pages, group.entries[span - group.first].pages, strict=True):
+                self.lower.storage.copy(*pages)
         return shared
 
-    def grow(self, table: PageTable, lookahead: int = 0) -> bool:
-        """Give a slot to every token and to `lookahead` more. If they do not all fit, change nothing."""
-        missing = table.pages_needed(lookahead) - len(table.pages)
-        if missing > self.allocator.available:
+    # Running it
+
+    def grow(self, table: PageTable) -> bool:
+        """Give a sequence the least that its next step needs. If that does not fit, change nothing."""
+        tokens = len(table.tokens)
+        if table.state:
+            table.state.trim()
+        elif table.slots >= tokens:
+            return True
+        if sum(group.missing_pages(tokens) for group in table.groups) > self.allocator.available:
             return False
-        for _ in range(missing):
-            page = self.allocator.allocate()
-            if page in self._contents:
-                self._remove_from_index(page)
-            table.pages.append(page)
+        for group in table.groups:
+            group.grow(tokens)
+        table.slots = self.span_size * min(group.stop for group in table.attention)
         return True
 
+    def reserve_slots(self, table: PageTable, stop: int) -> int:
+        """Give slots to the tokens before position `stop`, as far as there is room. Returns how far."""
+        for span in range(table.slots // self.span_size, pages_for(stop, self.span_size)):
+            short = [group for group in table.attention if group.stop == span]
+            if sum(group.entry_pages for group in short) > self.allocator.available:
+                break
+            for group in short:
+                group.extend(span + 1)
+            table.slots += self.span_size
+        return min(table.slots, stop)
+
     def publish(self, table: PageTable, computed: int) -> None:
-        """Add the pages that the first `computed` tokens fill to the index, so that others can hit them."""
-        for index in range(table.published, computed // self.page_size):
-            self.hashes(table)
-            content, own = _content(table, index, table.pages), table.pages[index]
-            page = self._page_by_hash.setdefault(table.hashes[index], own)
-            if page == own:
-                self._add_to_index(own, content)
-                self._offload(table, index)
-            elif self._contents[page] == content:  # another sequence wrote the same page first
-                self.allocator.share(page)
-                self.allocator.release(own, cache=False)
-                table.pages[index] = page
-            else:
-                return  # a hash collision: this page and those after it stay private
-            table.published += 1
+        """Share the spans that the first `computed` tokens fill, and release what is no longer read."""
+        spans = range(len(table.nodes), computed // self.span_size)
+        for span in spans:
+            node = self.index.add(table.last_node, table.span_tokens(span), self.index.hashes(table)[span])
+            if node is None:
+                break  # a hash collision: this span and those after it stay private
+            self._append_node(table, node)
+            for index in range(len(table.groups)):
+                self._publish_entry(table, span, index)
+        if spans or table.state:
+            for group in table.groups:
+                group.advance(computed)
+
+    def _publish_entry(self, table: PageTable, span: int, index: int) -> None:
+        group, node = table.groups[index], table.nodes[span]
+        if not (own := group.written(span)):
+            return
+        if (first := node.entries[index]) and first is not own:
+            group.replace(span, first)
+            return
+        node.entries[index], own.node = own, node
+        if group.keeps_all or any(span in group.needed(spans) for spans in table.checkpoints):
+            self.lower.save(table, Placed(span, index, own))
+        elif group is table.state:
+            replaced, table.latest_checkpoint = table.latest_checkpoint, own
+            if (
+                replaced
+                and replaced.node
+                and not (replaced.references or self.allocator.evictor.is_wanted(replaced))
+            ):
+                self._remove(replaced)
+        else:
+            own.expendable = True
 
     def pin(self, table: PageTable, seconds: float) -> int:
-        """Pin the published pages for a time, as far as there is room. Returns how many tokens are pinned."""
-        return self.page_size * self.allocator.evictor.pin(table.pages[: table.published], seconds)
+        """Pin the published spans for a time, as far as there is room. Returns how many tokens are pinned."""
+        useful = [self.allocator.share(placed.entry) for placed in self._useful_entries(table)]
+        pinned = set(useful[: self.allocator.evictor.pin(useful, seconds)])
+        for entry in reversed(useful):
+            self.allocator.release(entry)
+
+        def has(span: int, group: int) -> bool:
+            return table.nodes[span].entries[group] in pinned
+
+        return self.span_size * last_resume_point(table, count_matched(table, len(table.nodes), has), has)
+
+    # Ending it
 
     def free(self, table: PageTable, computed: int = 0) -> None:
-        """Release the pages, last first, so that a prefix's tail is evicted before its head."""
-        index, partial_tokens = divmod(computed, self.page_size)
-        if partial_tokens and index == table.published:
-            tail = _Content(None, _parent(table, index, table.pages), table.page_tokens(index, computed))
-            already_cached, _ = self._partial_hits.best_match(tail.parent, tail.tokens)
-            if already_cached < partial_tokens:
-                self._add_to_index(table.pages[index], tail)
-        for missing in self.lower.touch(table):
-            self._offload(table, missing)
-        self.allocator.evictor.protect(table.pages[: min(table.reused, table.published)])
-        while table.pages:
-            page = table.pages.pop()
-            self.allocator.release(page, cache=page in self._contents)
-        table.published = 0
+        """Release a sequence's entries, last first, so that a prefix's tail is evicted before its head."""
+        self._publish_partial_span(table, computed)
+        useful = list(self._useful_entries(table))
+        for placed in useful:
+            self.allocator.share(placed.entry).expendable = False
+        self.lower.keep(table, useful)
+        self.allocator.evictor.protect(placed.entry for placed in useful if placed.span < table.reused)
+        for group in table.groups:
+            for entry in group.held():
+                self.allocator.release(entry)
+            group.clear()
+        for placed in reversed(useful):
+            self.allocator.release(placed.entry)
+        self._set_nodes(table, [])
+        table.slots, table.latest_checkpoint = 0, None
 
-    def _offload(self, table: PageTable, index: int) -> None:
-        page = table.pages[index]
-        content = self._contents[page]
-        self.lower.save(table, index, is_intact=lambda: self._contents.get(page) is content)
+    def _publish_partial_span(self, table: PageTable, computed: int) -> None:
+        span, count = divmod(computed, self.span_size)
+        if not count or span != len(table.nodes) or table.state:
+            return
+        tokens = table.span_tokens(span, computed)
+        shared, sibling = self.index.best_child(table.last_node, tokens)
+        if shared == count and sibling and all(sibling.entries):
+            return
+        node = self.index.add(table.last_node, tokens, None)
+        assert node
+        for index, group in enumerate(table.attention):
+            node.entries[index] = entry = group.entries[span - group.first]
+            entry.node = node
 
-    def _add_to_index(self, page: int, content: _Content) -> None:
-        self._contents[page] = content
-        self._partial_hits.add(content.parent, content.tokens, page)
+    def _useful_entries(self, table: PageTable) -> Iterator[Placed]:
+        """In order, those that resume this sequence at its checkpoints or its end. The rest just age."""
+        ends = {spans for spans in table.checkpoints if spans < len(table.nodes)} | {len(table.nodes)}
+        spans_by_group = [
+            range(len(table.nodes))
+            if group.keeps_all
+            else {span for end in ends for span in group.needed(end)}
+            for group in table.groups
+        ]
+        for span, node in enumerate(table.nodes):
+            for index, entry in enumerate(node.entries):
+                if entry and span in spans_by_group[index]:
+                    yield Placed(span, index, entry)
 
-    def _remove_from_index(self, page: int) -> None:
-        page_hash, parent, tokens = self._contents.pop(page)
-        self._partial_hits.remove(parent, tokens, page)
-        if page_hash is not None:
-            del self._page_by_hash[page_hash]
-            self._evicted_hashes[page_hash] = None
-            self._evicted_hashes.move_to_end(page_hash)
-            if len(self._evicted_hashes) > _EVICTED_HASHES_PER_PAGE * self.allocator.pages:
-                self._evicted_hashes.popitem(last=False)
+    # The index's references
+
+    def _append_node(self, table: PageTable, node: Node) -> None:
+        if table.nodes:
+            table.nodes[-1].users -= 1  # its new child keeps it
+        table.nodes.append(node)
+        node.users += 1
+
+    def _set_nodes(self, table: PageTable, nodes: list[Node]) -> None:
+        old, table.nodes = table.nodes, nodes
+        if nodes:
+            nodes[-1].users += 1
+        if old:
+            old[-1].users -= 1
+            self.index.prune(old[-1])
+
+    def _evict(self, entry: Entry) -> None:
+        """Without a span's full-attention KV, its other entries are of no use."""
+        assert entry.node
+        siblings = entry.node.entries
+        index, attention = siblings.index(entry), self.layout.attention
+        takes_siblings = index < len(attention) and not attention[index].slides
+        for each in [*siblings] if takes_siblings else [entry]:
+            if each and not each.references:
+                self._remove(each)
+
+    def _remove(self, entry: Entry) -> None:
+        node, entry.node = entry.node, None
+        assert node
+        node.entries[node.entries.index(entry)] = None
+        self.allocator.discard(entry)
+        self.index.prune(node)

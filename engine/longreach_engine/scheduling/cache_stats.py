@@ -20,15 +20,24 @@ def admission_stats(sequence: Sequence, cache: PrefixCache, cost_model: CostMode
 
 
 def _misses(sequence: Sequence, cache: PrefixCache) -> dict[MissCause, int]:
-    cached, table, page_size = sequence.computed, sequence.page_table, cache.page_size
+    cached, table, size = sequence.computed, sequence.page_table, cache.span_size
     if sequence.needs_prompt_logprobs:
         return {"scoring": sequence.length - cached}
-    cached_pages, partial_page_tokens = divmod(cached, page_size)
-    evicted = max(page_size * cache.count_evicted(table, cached_pages) - partial_page_tokens, 0)
     adjacent_tiers = sequence.tier // 2, max(sequence.tier * 2, 1)
-    pages_in_other_tier = max(
-        len(cache.match(cache.new_page_table(table.tokens, tier, sequence.request.namespace)))
+    spans_in_other_tier = max(
+        cache.estimate_hit(
+            cache.new_page_table(table.tokens, tier, sequence.request.namespace), table.reusable
+        )
         for tier in adjacent_tiers
     )
-    other_tier = max(page_size * pages_in_other_tier - cached - evicted, 0)
-    return {"evicted": evicted, "tier": other_tier, "new": sequence.length - cached - evicted - other_tier}
+    ends: dict[MissCause, int] = {  # each cause explains the tokens up to here
+        "state": table.matched * size,
+        "evicted": table.reused * size,
+        "tier": spans_in_other_tier * size,
+        "new": sequence.length,
+    }
+    misses = {}
+    for cause, end in ends.items():
+        misses[cause] = max(end - cached, 0)
+        cached += misses[cause]
+    return misses

@@ -10,6 +10,7 @@ from longreach_engine.plan import Plan
 from longreach_engine.scheduling.sequence import Sequence
 
 _MIN_BUDGET_IN_READS = 6  # a step's budget is at least this many times the cost of reading its weights and KV
+_FLOPS_PER_STATE_ELEMENT = 12  # six in float32, which runs at about half the rate
 _SMOOTHING = 0.3  # of the moving average of `flops_per_second`
 
 
@@ -29,9 +30,13 @@ class CostModel:
     def chunk_cost(self, start: int, count: int) -> float:
         """Of `count` tokens from position `start`, without the step's one read of the weights."""
         shape, depth = self.shape, start + count / 2
-        keys = sum(layers * min(depth, window) for window, layers in self._layers_by_sliding_window.items())
-        flops_per_token = 2 * shape.active_params + 4 * shape.heads * shape.head_size * keys
-        return count * flops_per_token + self._read_cost(2 * shape.kv_heads * shape.head_size * keys)
+        flops_per_token = 2 * shape.active_params + _FLOPS_PER_STATE_ELEMENT * self._state_size
+        elements_read = 4 * self._state_size  # a float32 is read and written
+        for (window, kv_heads, head_size), layers in self._attention_layers.items():
+            key_elements = layers * min(depth, window) * head_size
+            flops_per_token += 4 * shape.heads * key_elements
+            elements_read += 2 * kv_heads * key_elements
+        return count * flops_per_token + self._read_cost(elements_read)
 
     def decode_step_cost(self, depths: list[int]) -> float:
         """Of a whole step that has only decodes, at these positions."""
@@ -51,7 +56,7 @@ class CostModel:
 
     def step_budget(self, max_depth: int) -> float:
         """A large model on a slow device overruns `step_time`, since a shorter step would be memory-bound."""
-        one_read = self._read_cost(self.shape.num_params + self.shape.kv_per_token * max_depth)
+        one_read = self._read_cost(self.shape.num_params + self._kv_elements(max_depth))
         smallest_chunk = self.chunk_cost(max_depth + 1, self.min_step_tokens)
         return max(self.flops_per_second * self.step_time, _MIN_BUDGET_IN_READS * one_read, smallest_chunk)
 
@@ -68,9 +73,25 @@ class CostModel:
             weight = _SMOOTHING if self.flops_per_second else 1
             self.flops_per_second += weight * (cost / seconds - self.flops_per_second)
 
+    def _kv_elements(self, depth: int) -> int:
+        kinds = self._attention_layers.items()
+        return sum(2 * layers * min(depth, window) * heads * size for (window, heads, size), layers in kinds)
+
     @cached_property
-    def _layers_by_sliding_window(self) -> Counter[int]:
-        return Counter(self.shape.kind(layer).sliding_window for layer in range(self.shape.layers))
+    def _attention_layers(self) -> Counter[tuple[int, int, int]]:
+        """How many have each sliding window, number of KV heads and head size."""
+        shape = self.shape
+        return Counter(
+            (kind.sliding_window, kind.kv_heads or shape.kv_heads, kind.head_size or shape.head_size)
+            for kind in map(shape.kind, range(shape.layers))
+            if kind.mixer == "attention"
+        )
+
+    @cached_property
+    def _state_size(self) -> float:
+        """The elements of one sequence's recurrent state."""
+        recurrent, layers = self.shape.recurrent, sum(kind.mixer == "recurrent" for kind in self.shape.kinds)
+        return layers * recurrent.heads * recurrent.head_state if recurrent else 0
 
     def _read_cost(self, elements: float) -> float:
         """At two bytes an element."""

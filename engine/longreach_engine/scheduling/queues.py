@@ -1,7 +1,11 @@
 """The waiting and running queues: admission, preemption and release."""
 
 from bisect import bisect_left
+from collections import Counter
+from operator import attrgetter
 
+from longreach_engine.cache.entries import Entry
+from longreach_engine.cache.levels import Placed
 from longreach_engine.cache.prefix import PrefixCache
 from longreach_engine.messages import SchedulerStats
 from longreach_engine.scheduling.ranking import MAX_WAIT_SECONDS, Ranking
@@ -11,7 +15,7 @@ _RESTORE_WAIT_SECONDS = 0.01  # when there is nothing else to run; a new request
 
 
 class Queues:
-    """A running sequence has a KV slot for each of its tokens. A waiting one holds no pages.
+    """A running sequence holds the pages that its next step needs, at least. A waiting one holds no pages.
 
     A sequence that fits starts at once, even past an earlier one that does not fit. That never delays the
     earlier one, which preempts later sequences as soon as doing so makes enough room.
@@ -32,7 +36,7 @@ class Queues:
             running=len(self.running),
             waiting=len(self._sequences) - len(self.running),
             pages_in_use=allocator.in_use,
-            pages_cached=len(allocator.evictor),
+            pages_cached=allocator.cached,
             pages_pinned=allocator.evictor.pinned,
             level_bytes=self._cache.lower.sizes,
         )
@@ -70,7 +74,7 @@ class Queues:
 
     def mark_computed(self, sequence: Sequence, count: int) -> None:
         """Note that the KV of `count` more tokens is written."""
-        may_fill_page = sequence.uncomputed > 1 or sequence.length % self._cache.page_size == 0
+        may_fill_page = sequence.uncomputed > 1 or sequence.length % self._cache.span_size == 0
         self._retry_admission |= may_fill_page
         sequence.computed += count
         self._cache.publish(sequence.page_table, sequence.computed)
@@ -86,7 +90,8 @@ class Queues:
 
     def allocate_slots(self, step: int) -> None:
         """Give each new token a slot. If pages run out, preempt the last sequences."""
-        if all(self._cache.grow(sequence.page_table) for sequence in self.running):
+        short = [sequence for sequence in self.running if not self._cache.grow(sequence.page_table)]
+        if not short:
             return
         self._rank(step)
         for sequence in self.running:  # preemption shortens this list from its end, never before `sequence`
@@ -103,7 +108,7 @@ class Queues:
         first_time = [sequence for sequence in started if sequence.hits is None]
         for sequence in started:
             self._finish_start(sequence)
-        return first_time
+        return [sequence for sequence in first_time if sequence.is_running]
 
     def _rank(self, step: int) -> list[Sequence]:
         """Put the running sequences in order, and return all of them in order."""
@@ -127,81 +132,102 @@ class Queues:
                 if not self._should_start(sequence, earlier, later > 0, pending):
                     continue
                 running_before = len(self.running)
-                started = self._allocate(sequence, len(earlier.sequences))
+                to_restore = self._allocate(sequence, len(earlier.sequences))
                 if len(self.running) < running_before:
                     pending = self._pending_hashes(self.running)
-                if not started:
+                if to_restore is None:  # only after a hash collision, which the estimate takes for a hit
                     continue
                 self.running.insert(len(earlier.sequences), sequence)
-                self._start(sequence, step)
+                self._start(sequence, to_restore, step)
                 pending |= self._pending_hashes([sequence])
             earlier.sequences.append(sequence)
 
     def _should_start(
-        self, sequence: Sequence, earlier: "_HeldPages", can_preempt: bool, pending: set[bytes]
+        self, sequence: Sequence, earlier: "_HeldPages", can_preempt: bool, pending: dict[bytes, Sequence]
     ) -> bool:
-        """Whether it fits beside the earlier sequences. This costs only the logarithm of its length."""
-        table, allocator = sequence.page_table, self._cache.allocator
-        cached = self._cache.count_cached(table, sequence.reusable_pages)
-        if cached < sequence.reusable_pages and table.hashes[cached] in pending:
-            return False  # a running sequence is about to write its next page
-        in_use = self._cache.count_cached(table, cached, allocator.is_in_use)
-        if table.pages_needed() - in_use <= allocator.available:
+        """Whether it fits beside the earlier sequences. This costs about the logarithm of its length."""
+        table, cache = sequence.page_table, self._cache
+        hit = cache.estimate_hit(table, sequence.reusable_spans)
+        if hit < sequence.reusable_spans and (writer := pending.get(table.hashes[hit])):
+            self._share_prefix(sequence, writer)
+            return False
+        if self._fits(sequence, hit):
             return True
         if not can_preempt:
             return False
-        held = earlier.pages()
-        shared = self._cache.count_cached(table, in_use, held.__contains__)
-        return table.pages_needed() - shared <= allocator.pages - len(held)
+        earlier.collect()
+        needed = cache.estimate_pages(table, hit, earlier.entries.__contains__)
+        return needed <= cache.allocator.pages - earlier.pages
 
-    def _allocate(self, sequence: Sequence, keep_running: int) -> bool:
+    def _share_prefix(self, waiting: Sequence, writer: Sequence) -> None:
+        """Have the sequence that is about to write the next span keep a checkpoint where the two fork."""
+        if not self._cache.layout.keeps_all:
+            own, other = waiting.page_table.hashes, writer.page_table.hashes
+            spans = range(min(waiting.reusable_spans, len(other)))
+            writer.page_table.checkpoints.add(
+                bisect_left(spans, True, key=lambda span: own[span] != other[span])
+            )
+
+    def _allocate(self, sequence: Sequence, keep_running: int) -> list[Placed] | None:
         """Get a sequence a running slot and its pages, preempting all but the first few if need be."""
-        hits = self._cache.match(sequence.page_table)[: sequence.reusable_pages]
-        while len(self.running) == self._max_running or not self._cache.allocate(sequence.page_table, hits):
-            if len(self.running) == keep_running:
-                return False  # only after a hash collision, which `count_cached` takes for a hit
+        table, cache = sequence.page_table, self._cache
+        while len(self.running) > keep_running:
+            if self._fits(sequence, cache.estimate_hit(table, sequence.reusable_spans)):
+                break
             self._preempt(self.running[-1])
-        return True
+        return cache.allocate(table, cache.find(table, sequence.reusable_spans, sequence.restorable_spans))
 
-    def _start(self, sequence: Sequence, step: int) -> None:
+    def _fits(self, sequence: Sequence, hit_spans: int) -> bool:
+        """Whether it can start with no preemption."""
+        needed = self._cache.estimate_pages(sequence.page_table, hit_spans, attrgetter("references"))
+        return needed <= self._cache.allocator.available and len(self.running) < self._max_running
+
+    def _start(self, sequence: Sequence, to_restore: list[Placed], step: int) -> None:
+        table = sequence.page_table
         self._starting.append(sequence)
-        sequence.computed = sequence.page_table.published * self._cache.page_size
+        sequence.computed = len(table.nodes) * self._cache.span_size
         sequence.admitted_step = sequence.last_turn = step
-        if sequence.needs_prompt_logprobs:
-            return
-        sequence.restore = self._cache.lower.restore(sequence.page_table)
-        if not sequence.restore:
-            sequence.computed += self._cache.copy_partial_hit(sequence.page_table)
+        if to_restore:
+            sequence.restore = self._cache.lower.restore(table, to_restore)
+        elif not sequence.needs_prompt_logprobs:
+            sequence.computed += self._cache.copy_partial_hit(table)
 
     def _finish_start(self, sequence: Sequence) -> None:
         """Take over the restored pages, if any, and record the sequence's hits."""
         self._starting.remove(sequence)
-        hits = {"memory": sequence.computed}
+        table, hits = sequence.page_table, Counter(memory=sequence.computed)
         if sequence.restore:
-            restored = sequence.restore.finish()
-            hits |= {level: pages * self._cache.page_size for level, pages in restored.items()}
-            self.mark_computed(sequence, restored.total() * self._cache.page_size)
+            levels, first_missing = sequence.restore.finish()
             sequence.restore = None
-            sequence.page_table.reused = sequence.page_table.published
-        sequence.hits = sequence.hits or hits
+            if first_missing is not None:  # it looks again, for a shorter hit
+                sequence.restorable_spans = first_missing
+                return self.release(sequence)
+            for span in range(len(table.nodes), table.resumed):
+                hits[levels.get(span, "memory")] += table.span_size
+            self.mark_computed(sequence, hits.total() - sequence.computed)
+        sequence.hits = sequence.hits or dict(hits)
 
-    def _pending_hashes(self, running: list[Sequence]) -> set[bytes]:
-        """Of the full pages that these sequences have yet to write."""
-        hashes, page_size = self._cache.hashes, self._cache.page_size
-        return {each for own in running for each in hashes(own.page_table)[own.computed // page_size :]}
+    def _pending_hashes(self, running: list[Sequence]) -> dict[bytes, Sequence]:
+        """Of the full spans that these sequences have yet to write."""
+        hashes, size = self._cache.index.hashes, self._cache.span_size
+        return {each: own for own in running for each in hashes(own.page_table)[own.computed // size :]}
 
 
 class _HeldPages:
-    """The pages of a growing list of running sequences. They are collected only on demand."""
+    """What a growing list of running sequences holds. It is collected only on demand."""
 
     def __init__(self) -> None:
         self.sequences: list[Sequence] = []
-        self._pages: set[int] = set()
-        self._collected = 0
+        self.entries: set[Entry] = set()
+        self.pages = self._collected = 0
 
-    def pages(self) -> set[int]:
+    def collect(self) -> None:
         for sequence in self.sequences[self._collected :]:
-            own = sequence.page_table.pages  # whoever holds a page holds those before it
-            self._pages.update(own[bisect_left(own, True, key=lambda page: page not in self._pages) :])
+            for group in sequence.page_table.groups:
+                for entry in group.held():
+                    if entry not in self.entries:
+                        self.entries.add(entry)
+                        self.pages += len(entry.pages)
+                    elif group.keeps_all:
+                        break  # whoever holds this entry holds those before it
         self._collected = len(self.sequences)
-        return self._pages

@@ -33,14 +33,16 @@ class Ranking:
         return list(heapq.merge(*by_tenant.values(), key=_between_tenants))
 
     def _update_shares(self, own: list[Sequence], step: int) -> None:
-        counted: set[bytes] = set()  # the hashes of the full pages so far, since a shared page counts once
-        pages, pool = 0, self._cache.allocator.pages
+        counted: set[bytes] = set()  # the hashes of the full spans so far, since a shared one counts once
+        pages, pool, layout = 0, self._cache.allocator.pages, self._cache.layout
         for slots, sequence in enumerate(own, 1):
             if pages <= pool:  # past this every share is just "too large"
-                hashes = self._cache.hashes(sequence.page_table)
-                shared = bisect_left(hashes, True, key=lambda page_hash: page_hash not in counted)
+                hashes = self._cache.index.hashes(sequence.page_table)
+                shared = bisect_left(hashes, True, key=lambda span_hash: span_hash not in counted)
                 counted.update(hashes[shared:])
-                pages += sequence.page_table.pages_needed() - shared
+                pages += (
+                    layout.min_pages(sequence.length, self._cache.span_size) - shared * layout.pages_per_span
+                )
             share = min(2.0 ** math.ceil(math.log2(max(slots / self._max_running, pages / pool))), 2)
             if share < sequence.share:
                 sequence.share_since = step

@@ -1,9 +1,12 @@
 """The scheduler. It has no prefill or decode phase: each step computes some of each sequence's missing KV."""
 
 import logging
+from array import array
 from dataclasses import replace
 from itertools import count
 
+from longreach_engine.cache.checkpoints import likely_forks
+from longreach_engine.cache.page_table import PageTable
 from longreach_engine.cache.prefix import PrefixCache
 from longreach_engine.config import EngineConfig
 from longreach_engine.errors import EngineError
@@ -53,7 +56,7 @@ class Scheduler:
             request,
             PriorityKey(True, request.sampling.priority, next(self._arrivals)),
             tier,
-            self._cache.new_page_table(request.prompt[:], tier, request.namespace),
+            self._new_page_table(request, request.prompt[:], tier),
             stop_tokens,
             LogitsProcessors(request, stop_tokens, matcher),
         )
@@ -152,8 +155,14 @@ class Scheduler:
         """All of a sequence's KV depends on its RoPE scale, so it is recomputed, as after a preemption."""
         self._queues.release(sequence)
         sequence.tier = tier
-        tokens, namespace = sequence.page_table.tokens, sequence.request.namespace
-        sequence.page_table = self._cache.new_page_table(tokens, tier, namespace)
+        sequence.page_table = self._new_page_table(sequence.request, sequence.page_table.tokens, tier)
+
+    def _new_page_table(self, request: Request, tokens: "array[int]", tier: int) -> PageTable:
+        table = self._cache.new_page_table(tokens, tier, request.namespace)
+        if not self._cache.layout.keeps_all:
+            end_of_turn = self._info.eos_tokens.union(request.sampling.stop_token_ids)
+            table.checkpoints = likely_forks(request.prompt, end_of_turn, table.span_size)
+        return table
 
     def _finish_reason(self, sequence: Sequence, token: int) -> FinishReason | None:
         if token in sequence.stop_tokens or sequence.processors.grammar_complete:

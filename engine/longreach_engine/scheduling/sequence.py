@@ -7,8 +7,8 @@ from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from longreach_engine.cache.levels import Restore
 from longreach_engine.cache.page_table import PageTable
+from longreach_engine.cache.restore import Restore
 from longreach_engine.messages import Logprobs, Request
 from longreach_engine.plan import Chunk, SamplingMetadata, Scoring
 from longreach_engine.sampling.processors import LogitsProcessors
@@ -36,6 +36,7 @@ class Sequence:
     computed: int = 0  # tokens whose KV is written
     hits: dict[str, int] | None = None  # tokens from each level of the cache, at the first admission
     restore: Restore | None = None  # until this ends, the sequence holds pages but does not run
+    restorable_spans: int = 2**31  # a restore has failed on the one after these
     pinned_tokens: int = 0  # for the request's `keep_seconds`
     admitted_step: int = 0  # the step at which it last got its pages
     last_turn: int = 0  # the step at which it was admitted, or last had its round-robin turn at prefill
@@ -51,7 +52,7 @@ class Sequence:
 
     @property
     def is_running(self) -> bool:
-        return bool(self.page_table.pages)
+        return self.page_table.slots > 0
 
     @property
     def tenant(self) -> str:
@@ -63,10 +64,10 @@ class Sequence:
         return max(self.priority_key.priority, 0)
 
     @property
-    def reusable_pages(self) -> int:
-        """How many full pages a hit may cover. The cache holds no logits."""
+    def reusable_spans(self) -> int:
+        """How many full spans a hit may cover. The cache holds no logits."""
         if self.needs_prompt_logprobs:
-            return len(self.prompt_logprobs) // self.page_table.page_size
+            return len(self.prompt_logprobs) // self.page_table.span_size
         return self.page_table.reusable
 
     @property
@@ -108,11 +109,12 @@ class Sequence:
             self.page_table.tokens[start:stop],
             start,
             self.tier,
-            self.page_table.pages[:],
+            self.page_table.first_group_pages(),
             sampling=self._sampling_metadata(0) if reaches_end else None,
             next_sampling=self._sampling_metadata(1) if reaches_end and decode_follows else None,
             scoring=scoring,
             admitted_step=self.admitted_step,
+            group_pages=self.page_table.plan_other_groups(start, stop, decode_follows),
         )
 
     def draft_chunks(self, tokens: list[int]) -> list[Chunk]:
@@ -123,9 +125,12 @@ class Sequence:
                 array("i", [token]),
                 self.computed + ahead,
                 self.tier,
-                self.page_table.pages[:],
+                self.page_table.first_group_pages(),
                 self._sampling_metadata(ahead),
                 is_draft=True,
+                group_pages=self.page_table.plan_other_groups(
+                    self.computed + ahead, self.computed + ahead + 1
+                ),
             )
             for ahead, token in enumerate(tokens, 1)
         ]

@@ -33,10 +33,13 @@ class Speculator:
         if self._decodes_in_flight:
             drafts = {}
         chunks = []
-        for sequence, count in counts.items():
+        for sequence, wanted in counts.items():
+            count = (
+                self._cache.reserve_slots(sequence.page_table, sequence.computed + wanted) - sequence.computed
+            )
             proposed = drafts.get(sequence, [])
-            draft_tokens = proposed[: self._reserve_lookahead_slots(sequence, len(proposed))]
-            decode_follows = start_next_early and self._reserve_lookahead_slots(sequence, 1) > 0
+            draft_tokens = proposed[: self._reserve_for_drafts(sequence, len(proposed))]
+            decode_follows = start_next_early and self._reserve_for_next_decode(sequence)
             try:
                 chunks += [sequence.chunk(count, decode_follows), *sequence.draft_chunks(draft_tokens)]
             except Exception as error:  # from its logits processors
@@ -66,6 +69,15 @@ class Speculator:
                 rows_left -= len(tokens)
         return drafts
 
+    def _reserve_for_drafts(self, sequence: Sequence, wanted: int) -> int:
+        """Recurrent state cannot be rolled back, so each draft token writes a state of its own."""
+        count, state = self._reserve_lookahead_slots(sequence, wanted), sequence.page_table.state
+        return count if not (count and state) or state.reserve(count + 1) else 0
+
+    def _reserve_for_next_decode(self, sequence: Sequence) -> bool:
+        state = sequence.page_table.state
+        return self._reserve_lookahead_slots(sequence, 1) > 0 and (not state or state.reserve_next_decode())
+
     def _reserve_lookahead_slots(self, sequence: Sequence, wanted: int) -> int:
         """Allocate slots for up to `wanted` decodes after this step's, and return how many."""
         if not wanted or sequence.uncomputed > 1 or sequence.processors.active:
@@ -73,4 +85,4 @@ class Speculator:
         count = min(wanted, sequence.tokens_left(self._info.limit) - 1)
         while self._info.tiers.of(sequence.length + count) != sequence.tier:
             count -= 1
-        return count if self._cache.grow(sequence.page_table, lookahead=count) else 0
+        return self._cache.reserve_slots(sequence.page_table, sequence.length + count) - sequence.length

@@ -3,13 +3,16 @@
 import hashlib
 import json
 import os
+from dataclasses import astuple
 from pathlib import Path
 
 from longreach_engine.cache.disk import DiskLevel, entry_size
 from longreach_engine.cache.levels import HostLevel, Level, LowerLevels
 from longreach_engine.cache.prefix import PrefixCache
-from longreach_engine.config import DEFAULT_CACHE_SIZE, EngineConfig
+from longreach_engine.cache.uniform_pages import UniformPages
+from longreach_engine.config import DEFAULT_CACHE_SIZE, PAGE_SIZE, EngineConfig, LayerKind, ModelShape
 from longreach_engine.errors import StartupError
+from longreach_engine.layout import KVLayout
 from longreach_engine.messages import EngineInfo
 from longreach_engine.plan import PageStorage
 from longreach_engine.positions import grouped
@@ -45,16 +48,34 @@ def level_names(config: EngineConfig) -> tuple[str, ...]:
 
 
 def build_cache(
-    config: EngineConfig, info: EngineInfo, storage: PageStorage, weights_digest: str
+    config: EngineConfig,
+    info: EngineInfo,
+    shape: ModelShape,
+    layout: KVLayout,
+    storage: PageStorage,
+    weights_digest: str,
 ) -> PrefixCache:
+    identity = uniform_identity = _model_identity(config, info, weights_digest)
+    if not layout.is_uniform:
+        identity = hashlib.sha256(json.dumps([uniform_identity, astuple(layout)]).encode()).hexdigest()
     levels: list[Level] = []
+    uniform = None
     if config.host_cache:
         levels.append(HostLevel(config.host_cache, storage.size))
     if config.cache_dir:
         folder, size = Path(config.cache_dir).expanduser(), config.cache_size or DEFAULT_CACHE_SIZE
-        levels.append(DiskLevel(folder, size, entry_size(storage.size, config.page_size)))
-    identity = _model_identity(config, info, weights_digest)
-    return PrefixCache(info.pages, identity, LowerLevels(storage, levels), page_size=config.page_size)
+        levels.append(disk := DiskLevel(folder, size, entry_size(storage.size, config.page_size)))
+        if not layout.is_uniform and _has_uniform_layers(shape):
+            has_trailing_scales = info.kv_dtype == "int8" and info.kernels != "numba"
+            scale_bytes = 2 * PAGE_SIZE * shape.kv_heads * 4 if has_trailing_scales else 0
+            uniform = UniformPages(disk, layout, identity, uniform_identity, config.ranks, scale_bytes)
+    lower = LowerLevels(storage, levels, uniform)
+    return PrefixCache(info.pages, identity, layout, lower, span_size=config.page_size)
+
+
+def _has_uniform_layers(shape: ModelShape) -> bool:
+    """Whether the layers differ only in their windows and RoPE."""
+    return all(kind == LayerKind(kind.sliding_window, kind.rope) for kind in shape.kinds)
 
 
 def _model_identity(config: EngineConfig, info: EngineInfo, weights_digest: str) -> str:

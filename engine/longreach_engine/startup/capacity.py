@@ -2,9 +2,10 @@
 
 import logging
 
-from longreach_engine.config import PAGE_SIZE, EngineConfig, ModelShape, pages_for
+from longreach_engine.config import PAGE_SIZE, EngineConfig, ModelShape
 from longreach_engine.errors import StartupError
 from longreach_engine.execution.backend import KVCapacity, MemoryBudget
+from longreach_engine.layout import KVLayout, kv_layout
 from longreach_engine.system.host import format_bytes
 
 logger = logging.getLogger(__name__)
@@ -22,11 +23,13 @@ def size_kv_cache(
 ) -> KVCapacity:
     """A default `limit` shrinks to the KV cache's share of memory. --max-context may take more."""
     weight_bytes = shape.weight_bytes(dtype_size, weight_size)
-    page_bytes, page_size = shape.page_bytes(dtype_size, config.kv_dtype == "int8"), config.page_size
+    layout, page_size = kv_layout(shape, dtype_size, config.kv_dtype == "int8"), config.page_size
+    page_bytes = layout.page_bytes
+    least = layout.min_pages(1, page_size) * page_bytes
     available = budget.free - weight_bytes - budget.reserved
-    if available < page_bytes:
+    if available < least:
         raise StartupError(
-            f"The model needs {format_bytes(weight_bytes + budget.reserved + page_bytes)} of memory, "
+            f"The model needs {format_bytes(weight_bytes + budget.reserved + least)} of memory, "
             f"but {format_bytes(budget.free)} is free. Free some, or choose a smaller model."
         )
     if config.kv_memory and config.kv_memory > available:
@@ -34,22 +37,22 @@ def size_kv_cache(
             f"--kv-memory is {format_bytes(config.kv_memory)}, "
             f"but the weights leave only {format_bytes(available)}. Lower it."
         )
-    needed = pages_for(config.max_context or 1, page_size) * page_bytes
+    needed = layout.min_pages(config.max_context or 1, page_size) * page_bytes
     kv_bytes = config.kv_memory or min(available, max(int(available * budget.kv_fraction), needed))
     if kv_bytes < needed:
         remedy = "Raise --kv-memory" if config.kv_memory else "Free some memory"
-        if kv_bytes >= page_bytes:
-            remedy += f", or lower --max-context to {kv_bytes // page_bytes * page_size}"
+        if longest := layout.max_tokens(kv_bytes // page_bytes, limit, page_size):
+            remedy += f", or lower --max-context to {longest}"
         raise StartupError(
             f"{config.max_context or page_size} tokens need {format_bytes(needed)} of KV memory, "
             f"but there is {format_bytes(kv_bytes)}. {remedy}."
         )
     pages = min(kv_bytes // page_bytes, _MAX_PAGES)
-    return KVCapacity(pages, min(limit, pages * page_size))
+    return KVCapacity(pages, layout.max_tokens(pages, limit, page_size))
 
 
-def report_capacity(capacity: KVCapacity, config: EngineConfig, window: int, page_bytes: int) -> None:
-    tokens = capacity.pages * config.page_size
+def report_capacity(capacity: KVCapacity, config: EngineConfig, window: int, layout: KVLayout) -> None:
+    page_bytes, tokens = layout.page_bytes, capacity.pages * config.page_size // max(layout.pages_per_span, 1)
     logger.info("The KV cache holds %d tokens in %s.", tokens, format_bytes(capacity.pages * page_bytes))
     if capacity.limit < window and not config.max_context:
         logger.warning(
@@ -57,6 +60,6 @@ def report_capacity(capacity: KVCapacity, config: EngineConfig, window: int, pag
             "Raise --kv-memory if that much is free%s.",
             capacity.limit,
             window,
-            format_bytes(pages_for(window, config.page_size) * page_bytes),
+            format_bytes(layout.min_pages(window, config.page_size) * page_bytes),
             "" if config.kv_dtype == "int8" else ", or use --kv-dtype int8",
         )

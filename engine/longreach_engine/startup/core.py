@@ -27,7 +27,9 @@ def build_core(config: EngineConfig, model: LoadedModel, parallel: ParallelState
     runner: ModelRunner = IsolatingRunner(model.runner)
     if config.ranks > 1:  # an exception would leave the ranks in different collectives, so it stops them
         runner = leader_runner(model.runner, model.shape, parallel)
-    cache = build_cache(config, model.info, runner.kv_cache.pages, model.weights_digest)
+    cache = build_cache(
+        config, model.info, model.shape, model.layout, runner.kv_cache.pages, model.weights_digest
+    )
     sharded_kv = config.context_parallel > 1  # then chunks of whole pages give every rank equal work
     cost_model = CostModel(
         model.shape,

@@ -12,6 +12,7 @@ from longreach_engine.config import CheckpointInfo, EngineConfig, ModelShape
 from longreach_engine.errors import StartupError
 from longreach_engine.execution.backend import Backend, KVCapacity, MemoryBudget
 from longreach_engine.execution.runner import ModelRunner
+from longreach_engine.layout import KVLayout, kv_layout
 from longreach_engine.messages import EngineInfo
 from longreach_engine.model.checkpoint.adapter import read_adapter
 from longreach_engine.model.checkpoint.config import read_model_config
@@ -39,6 +40,7 @@ logger = logging.getLogger(__name__)
 class LoadedModel:
     info: EngineInfo
     shape: ModelShape  # of this rank's shard
+    layout: KVLayout
     backend: Backend
     decoder: Decoder[Any]  # on the backend's own type of activations
     runner: ModelRunner
@@ -88,7 +90,8 @@ def build_model(
     rotary_embedding = RotaryEmbedding(model.rope_configs, tiers, shape.head_size, max_positions)
 
     dtype_size = getattr(torch, backend.dtype).itemsize
-    page_bytes = shape.page_bytes(dtype_size, config.kv_dtype == "int8") * config.ranks
+    layout = kv_layout(shape, dtype_size, config.kv_dtype == "int8")
+    page_bytes = layout.page_bytes * config.ranks
     if is_leader:  # only the leader has the cache's lower levels
         check_level_sizes(config, backend.name, page_bytes)
         check_cache_dir(config)
@@ -120,7 +123,7 @@ def build_model(
     except torch.OutOfMemoryError:
         raise StartupError("The GPU ran out of memory. Free some, or lower --kv-memory.") from None
     if is_leader:
-        report_capacity(capacity, config, tiers.window, page_bytes // config.ranks)
+        report_capacity(capacity, config, tiers.window, layout)
 
     info = EngineInfo(
         folder=folder,
@@ -140,7 +143,7 @@ def build_model(
         ranks=config.ranks,
         async_scheduling=backend.async_scheduling,
     )
-    return LoadedModel(info, shape, backend, decoder, runner, _digest(weights, model))
+    return LoadedModel(info, shape, layout, backend, decoder, runner, _digest(weights, model))
 
 
 def _warn_of_unused_parts(config: EngineConfig, folder: Path, model: ModelConfig) -> None:

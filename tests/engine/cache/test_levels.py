@@ -12,7 +12,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from longreach_engine import StartupError
-from longreach_engine.cache import disk, levels
+from longreach_engine.cache import disk, restore
 from support.driving import BACKENDS, Driver
 from support.models import assert_matches_transformers, edit_config, token_ids
 
@@ -206,7 +206,7 @@ def test_a_full_disk_goes_on_with_what_it_holds(tiny, filled, monkeypatch, caplo
 
 def test_a_read_that_hangs_is_given_up(tiny, filled, monkeypatch):
     let_go = threading.Event()
-    monkeypatch.setattr(levels, "_STALL_SECONDS", 0.05)
+    monkeypatch.setattr(restore, "_STALL_SECONDS", 0.05)
     monkeypatch.setattr(disk.DiskLevel, "get", lambda *_: let_go.wait(60) and None)
     assert ask(start(tiny, filled[0])) == ({}, filled[1])
     let_go.set()
@@ -242,13 +242,13 @@ def test_a_slow_disk_stalls_no_decode_and_an_aborted_restore_writes_nothing(tiny
     for _ in range(10):
         driver.step()
     assert (len(driver.outputs[chatty]), driver.outputs[waiting]) == (10, [])
-    restore = driver.core.scheduler._sequences[waiting].restore
+    loading = driver.core.scheduler._sequences[waiting].restore
     driver.core.scheduler.remove(waiting)
     heir = driver.add(other, 30)  # it takes the same pages
     while not driver.outputs[heir]:
         driver.step()
     let_go.set()
-    restore.wait(30)
+    loading.wait(30)
     driver.finish()
     assert [each.logprobs for each in driver.outputs[heir]] == expected
 

@@ -16,9 +16,13 @@ def table_of(cache, pages, namespace=(), tier=1):
     return cache.new_page_table(tokens, tier, namespace)
 
 
+def start(cache, page_table):
+    return cache.allocate(page_table, cache.find(page_table, page_table.reusable, 0)) is not None
+
+
 def store(cache, pages, ttl=0, **scope):
     page_table = table_of(cache, pages, **scope)
-    assert cache.allocate(page_table, cache.match(page_table))
+    assert start(cache, page_table)
     cache.publish(page_table, len(page_table.tokens))
     pinned = ttl and cache.pin(page_table, ttl)
     cache.free(page_table)
@@ -26,7 +30,7 @@ def store(cache, pages, ttl=0, **scope):
 
 
 def hits(cache, pages, **scope):
-    return len(cache.match(table_of(cache, pages, **scope)))
+    return cache.find(table_of(cache, pages, **scope), len(pages), 0).spans
 
 
 def test_a_page_hits_only_after_the_same_prefix():
@@ -38,7 +42,7 @@ def test_a_page_hits_only_after_the_same_prefix():
 def test_only_written_pages_are_published():
     cache = bare_cache(16, "model")
     page_table = table_of(cache, [1, 2, 3])
-    cache.allocate(page_table, [])
+    start(cache, page_table)
     cache.publish(page_table, 2 * PAGE_SIZE - 1)
     assert hits(cache, [1, 2, 3]) == 1
 
@@ -64,7 +68,7 @@ def test_the_parts_of_a_namespace_do_not_run_together():
 def test_hashes_depend_on_the_model_and_on_a_random_seed():
     def key(identity, digest=None):
         cache = bare_cache(1, identity, digest)
-        return cache.hashes(table_of(cache, [1]))[0]
+        return cache.index.hashes(table_of(cache, [1]))[0]
 
     fixed = xxhash.xxh3_128_digest
     assert key("old", fixed) == key("old", fixed) != key("new", fixed)
@@ -95,25 +99,27 @@ def test_random_use_never_loses_a_page_or_gives_a_wrong_hit(seed, digest):
         action = rng.choice(["start", "write", "write", "end"])
         if action == "start":
             page_table = table_of(cache, rng.choices(range(2), k=rng.randrange(5)), tier=rng.choice([1, 2]))
-            matched = cache.match(page_table)
-            if cache.allocate(page_table, matched):
-                found += len(matched)
-                written.update(dict.fromkeys(page_table.pages[len(matched) :]))
-                live.append([page_table, len(matched)])
+            if start(cache, page_table):
+                found += page_table.resumed
+                written.update(dict.fromkeys(page_table.first_group_pages()[page_table.resumed :]))
+                live.append([page_table, page_table.resumed])
         elif live and action == "write":
             page_table, done = entry = rng.choice(live)
             if done < len(page_table.tokens) // PAGE_SIZE:
-                written[page_table.pages[done]] = prefix(page_table, done)
+                written[page_table.first_group_pages()[done]] = prefix(page_table, done)
                 entry[1] += 1
                 cache.publish(page_table, entry[1] * PAGE_SIZE)
         elif live:
             cache.free(live.pop(rng.randrange(len(live)))[0])
 
-        holders = Counter(page for page_table, _ in live for page in page_table.pages)
+        holders = Counter(page for page_table, _ in live for page in page_table.first_group_pages())
         assert cache.allocator.available == 12 - len(holders)
         for page_table, done in live:
-            assert all(written[page_table.pages[index]] == prefix(page_table, index) for index in range(done))
-            assert all(holders[page] == 1 for page in page_table.pages[done:])
+            assert all(
+                written[page_table.first_group_pages()[index]] == prefix(page_table, index)
+                for index in range(done)
+            )
+            assert all(holders[page] == 1 for page in page_table.first_group_pages()[done:])
     assert found
 
 
@@ -170,7 +176,7 @@ def test_a_page_never_outlasts_its_parent(seed):
         now[0] += rng.random()
         page_table = table_of(cache, rng.choices(range(3), [5, 2, 1], k=rng.randrange(6)))
         page_table.tokens.extend(rng.choices(range(2), k=3))
-        if cache.allocate(page_table, cache.match(page_table)):
+        if start(cache, page_table):
             live.append(page_table)
         if live and rng.random() < 0.8:
             cache.publish(ending := live.pop(rng.randrange(len(live))), len(ending.tokens))
@@ -178,7 +184,4 @@ def test_a_page_never_outlasts_its_parent(seed):
                 cache.pin(ending, rng.choice([1, 3, 20]))
             cache.free(ending, len(ending.tokens))
         assert cache.allocator.evictor.pinned <= 7
-        assert all(
-            isinstance(each.parent, bytes) or each.parent in cache._contents
-            for each in cache._contents.values()
-        )
+        assert all(node.entries[0] for node in cache.index.nodes.values())

@@ -7,7 +7,7 @@ import pytest
 from longreach_engine.config import PAGE_SIZE, pages_for
 from longreach_engine.positions.tiers import Tiers
 from longreach_engine.scheduling import queues
-from support.fake_engine import fake_engine, next_token, steps_until_answered
+from support.fake_engine import assert_right_reply, fake_engine, steps_until_answered
 from support.models import token_ids
 
 A, B = ("a",), ("b",)
@@ -126,9 +126,13 @@ def assert_nothing_that_fits_waits(driver):
     running = state.running
     if len(running) == state._max_running:
         return
-    held = {page for sequence in running for page in sequence.page_table.pages}
+    held = {page for sequence in running for page in sequence.page_table.first_group_pages()}
     for sequence in set(driver.core.scheduler._sequences.values()) - set(running):
-        tokens, hits = sequence.page_table.tokens, cache.match(sequence.page_table)
+        tokens, nodes = (
+            sequence.page_table.tokens,
+            cache.index.match(sequence.page_table, sequence.reusable_spans),
+        )
+        hits = [node.entries[0].pages[0] for node in nodes]
         end = (len(hits) + 1) * PAGE_SIZE
         awaits_prefix = end < len(tokens) and any(
             other.page_table.scope == sequence.page_table.scope
@@ -164,8 +168,4 @@ def test_under_random_traffic_everything_ends_and_nothing_that_fits_waits_a_step
     assert driver.reports[-1].stats.pages_in_use == 0
     assert driver.preemptions <= 6 * len(asked)  # no thrashing
     for request, (prompt, max_tokens) in asked.items():
-        tokens = list(prompt)
-        for output in driver.outputs[request]:
-            assert output.token == next_token(tokens, tiers.of(len(tokens)))
-            tokens.append(output.token)
-        assert len(tokens) == len(prompt) + max_tokens
+        assert assert_right_reply(driver, request, prompt) == len(prompt) + max_tokens

@@ -8,12 +8,22 @@ from longreach_engine.cache.levels import HostLevel
 from longreach_engine.config import PAGE_SIZE
 from longreach_engine.positions.tiers import Tiers
 from longreach_engine.scheduling.ngram import NgramProposer
-from support.fake_engine import fake_engine, next_token, steps_until_answered
+from support.fake_engine import LAYOUTS, assert_right_reply, fake_engine, next_token, steps_until_answered
 from support.models import token_ids
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_random_traffic_gets_right_answers_and_returns_every_page(seed, monkeypatch):
+def assert_index_holds_only_what_is_cached(cache):
+    nodes = [node for children in cache.index._children.values() for node in children]
+    pages = [page for node in nodes for entry in node.entries if entry for page in entry.pages]
+    assert len(set(pages)) == len(pages) == cache.allocator.cached
+    for node in nodes:
+        assert node.users == len(cache.index._children.get(node, ()))
+        assert node.users or any(node.entries)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize("seed", [3, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 12))])
+def test_random_traffic_gets_right_answers_and_returns_every_page(seed, layout, monkeypatch):
     def drafts(self, tokens, min_acceptance, max_tokens):
         tokens, count = list(tokens), min(max_tokens, rng.randrange(4))
         for _ in range(count):
@@ -23,10 +33,10 @@ def test_random_traffic_gets_right_answers_and_returns_every_page(seed, monkeypa
     rng = random.Random(seed)
     if seed % 4 > 1:
         monkeypatch.setattr(NgramProposer, "propose", drafts)
-    pages, tiers = rng.choice([8, 12, 40]), Tiers(128)
+    pages, tiers = layout.min_pages(512) + rng.choice([0, 4, 32]), Tiers(128)
     settings = {"max_step_tokens": rng.choice([5, 50, 500]), "max_running": rng.choice([2, 64])}
     levels = [HostLevel(rng.choice([3, 100]), 1)] * (seed % 2)
-    driver, _ = fake_engine(pages, tiers.window, levels=levels, **settings)
+    driver, _ = fake_engine(pages, tiers.window, levels=levels, layout=layout, **settings)
     documents, asked, aborted = [token_ids(400, seed) for seed in range(3)], {}, set()
     for _ in range(150):
         if rng.random() < 0.2:
@@ -42,12 +52,10 @@ def test_random_traffic_gets_right_answers_and_returns_every_page(seed, monkeypa
     driver.finish()
     driver.step()
     assert driver.reports[-1].stats.pages_in_use == 0
+    assert_index_holds_only_what_is_cached(driver.core.cache)
     for request, (prompt, max_tokens) in asked.items():
-        tokens = list(prompt)
-        for output in driver.outputs[request]:
-            assert output.token == next_token(tokens, tiers.of(len(tokens)))
-            tokens.append(output.token)
-        assert request in aborted or len(tokens) == min(len(prompt) + max_tokens, pages * PAGE_SIZE)
+        length = assert_right_reply(driver, request, prompt)
+        assert request in aborted or length == min(len(prompt) + max_tokens, driver.core.info.limit)
 
 
 def test_a_step_keeps_to_its_time_by_shrinking_deeper_chunks():
