@@ -142,7 +142,7 @@ def test_torchrun_starts_the_ranks(tiny):
     flags = ["--port", str(port), "--context-parallel", "2", "--device", "cpu"]
     with subprocess.Popen([*launcher, *rendezvous, *COMMAND, str(tiny), *flags], env=env) as process:
         try:
-            server = Server(process, str(tiny), f"http://127.0.0.1:{port}")
+            server = Server(process, str(tiny), f"http://127.0.0.1:{port}", startup_log="")
 
             def healthy():
                 assert process.poll() is None
