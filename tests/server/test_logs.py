@@ -8,6 +8,8 @@ import uuid
 
 import pytest
 
+from longreach_engine import GrammarError
+from longreach_engine.sampling.grammars import GrammarCompiler
 from longreach_server import logs
 from longreach_server.generation import Generation
 from support.models import token_ids, words
@@ -69,6 +71,16 @@ def test_a_refusal_gives_its_reason_and_quotes_nothing(server, logged, fields, r
     (line,) = logged(server.http.post("/v1/chat/completions?key=PRIVATE", json=body))
     assert (line.levelname, line.fields["reason"], line.fields["param"]) == ("WARNING", reason, param)
     assert detail in line.fields["detail"] and "PRIVATE" not in logs.TextFormatter().format(line)
+
+
+def test_a_grammar_that_fails_in_the_engine_is_quoted_only_to_its_client(server, logged, monkeypatch):
+    def fail(*_):
+        raise GrammarError("token PRIVATE does not satisfy the grammar")
+
+    monkeypatch.setattr(GrammarCompiler, "matcher", fail)
+    reply = server.complete("the", guided_regex="a")
+    (line,) = logged(reply)
+    assert "PRIVATE" in reply.text and (line.fields["status"], line.fields["detail"]) == (400, "GrammarError")
 
 
 def test_a_crash_has_an_id_and_a_traceback_that_quotes_nothing(server, logged, monkeypatch, caplog):

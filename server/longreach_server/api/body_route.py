@@ -20,10 +20,9 @@ from starlette.requests import ClientDisconnect
 from longreach_engine import RequestError
 from longreach_server.api.context import RequestContext
 from longreach_server.api.json_size import check_values
+from longreach_server.api.request_log import CLIENT_LEFT
 from longreach_server.text.cancellation import Cancelled, stop_if_cancelled
 from longreach_server.text_threads import SHORT_BODY
-
-CLIENT_CLOSED_REQUEST = 499  # nginx's status, which only a log sees
 
 _JSON_TYPE = re.compile(r"\s*application/([^;]*\+)?json\s*(;|$)", re.IGNORECASE)
 
@@ -55,7 +54,7 @@ class BodyRoute(APIRoute):
                     held.callback(hung_up.cancel)
                     return await context.service.text_threads.run(work, context.tenant, len(content), hung_up)
                 except (ClientDisconnect, Cancelled):
-                    return Response(status_code=CLIENT_CLOSED_REQUEST)
+                    return Response(status_code=CLIENT_LEFT)
 
         return handle
 

@@ -110,8 +110,6 @@ def describe(error: Exception) -> Failure:
 def _explain(fault: Mapping[str, Any]) -> tuple[str, str | None]:
     """The message and the `param` for one of pydantic's errors. Union tags, "as ...", are left out."""
     path = [str(part) for part in fault["loc"][1:] if not str(part).startswith("as ")]
-    if fault["type"] == "json_invalid":
-        return f"The body is not valid JSON: {fault['ctx']['error']} at character {path[0]}.", None
     if not path:
         return "The body must be a JSON object, sent with Content-Type: application/json.", None
     return f"{'.'.join(path)}: {fault['msg'].removeprefix('Value error, ')}.", path[0]
@@ -141,12 +139,12 @@ def _loggable(error: Exception) -> str:
     match error:
         case HTTPException():
             return error.detail
+        case GrammarError():  # llguidance's cause may quote the grammar or the reply
+            return type(error).__name__
         case ContextOverflowError() | QueueFullError() | EngineError():
             return str(error)
         case RequestValidationError():
-            fault = error.errors()[0]
-            cause = fault.get("ctx", {}).get("error")
-            return _loggable(cause) if isinstance(cause, Exception) else str(fault["type"])
+            return str(error.errors()[0]["type"])
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if not frames:
         return type(error).__name__

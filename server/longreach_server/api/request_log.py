@@ -12,10 +12,10 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 ID_HEADER = "x-request-id"
+CLIENT_LEFT = 499  # nginx's status for a request that ended before its response began
 _VALID_ID = re.compile(r"[!-~]{1,128}")
 _MAX_TEXT = 200  # characters of a client's text in a field
 _PROBES = ("/health", "/metrics", "/server_info")
-_CLIENT_LEFT = 499  # nginx's status for a request that ended before its response began
 
 Outcome = Literal["completed", "refused", "failed", "aborted"]
 _LEVELS = {
@@ -35,7 +35,7 @@ class RequestRecord:
     id: str
     method: str | None = None
     route: str | None = None
-    status: int = _CLIENT_LEFT
+    status: int = CLIENT_LEFT
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     dropped_tokens: int | None = None
