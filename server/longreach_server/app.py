@@ -13,6 +13,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from longreach_engine import Engine, EngineError
+from longreach_engine.system.host import keep_freed_memory
 from longreach_server.api import anthropic, errors, status
 from longreach_server.api.middleware import RequestMiddleware
 from longreach_server.api.openai import chat, completions, models, responses, tokens
@@ -85,6 +86,8 @@ def _tune_interpreter() -> None:
     gc.set_threshold(700, 10, 1000)
     # The event loop waits this long for the GIL whenever a tokenizing thread holds it.
     sys.setswitchinterval(0.0005)
+    # Left alone, glibc raises its bound to 32 MiB, and each text thread keeps its copies of a long body.
+    keep_freed_memory(1 << 20)
 
 
 def _ready_line(service: Service, listener: socket.socket) -> str:
