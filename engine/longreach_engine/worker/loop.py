@@ -4,6 +4,7 @@ import contextlib
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
+from weakref import WeakValueDictionary
 
 from longreach_engine.core import EngineCore
 from longreach_engine.messages import Abort, Request, Sampling
@@ -14,11 +15,13 @@ from longreach_engine.worker.connection import ClientConnection
 
 _IDLE_AFTER_SECONDS = 0.05  # another request often follows a reply at once, so idle work waits this long
 _REFRESH_SECONDS = 1  # how often an idle engine looks for changes in the cache's lower levels
+_GRAMMAR_THREADS = 2  # for each tenant, so that none waits for another's grammars
 
 
 @dataclass(frozen=True)
 class _GrammarReady:
     request: Request
+    pool: ThreadPoolExecutor  # lives while a job refers to it, so a tenant never has two at once
 
 
 class EngineLoop:
@@ -26,7 +29,8 @@ class EngineLoop:
 
     def __init__(self, core: EngineCore, inbox: "SimpleQueue[object]", client: ClientConnection) -> None:
         self._core, self._inbox, self._client = core, inbox, client
-        self._grammars, self._grammar_threads = GrammarCompiler(core.info), ThreadPoolExecutor(2)
+        self._grammars = GrammarCompiler(core.info)
+        self._grammar_pools: WeakValueDictionary[tuple[str, ...], ThreadPoolExecutor] = WeakValueDictionary()
         self._compiling: dict[int, Future[GrammarMatcher]] = {}  # by request id
 
     def run(self) -> None:
@@ -57,11 +61,11 @@ class EngineLoop:
         scheduler = self._core.scheduler
         match message:
             case Request(sampling=Sampling(grammar=str(grammar))):
-                job: Future[GrammarMatcher] = self._grammar_threads.submit(
-                    self._grammars.matcher, grammar, message.namespace
-                )
+                tenant = message.namespace[:1]
+                pool = self._grammar_pools.setdefault(tenant, ThreadPoolExecutor(_GRAMMAR_THREADS))
+                job: Future[GrammarMatcher] = pool.submit(self._grammars.matcher, grammar, message.namespace)
                 self._compiling[message.id] = job
-                job.add_done_callback(lambda _: self._inbox.put(_GrammarReady(message)))
+                job.add_done_callback(lambda _: self._inbox.put(_GrammarReady(message, pool)))
             case Request():
                 scheduler.add(message)
             case _GrammarReady(request) if request.id in self._compiling:

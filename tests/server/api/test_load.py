@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from longreach_engine import RequestError
+from longreach_engine.sampling.grammars import GrammarCompiler
 from longreach_server.api import json_size
 from longreach_server.api.openai import size_limits
 from longreach_server.api.openai.chat_request import ChatRequest
@@ -21,7 +22,7 @@ from longreach_server.chat.conversation import Conversation, Message
 from longreach_server.chat.grammars.lark import build_grammar
 from longreach_server.fair_shares import Quota
 from longreach_server.text.cancellation import Cancelled, cancelled_by, stop_if_cancelled
-from longreach_server.text_threads import SHORT_BODY
+from longreach_server.text_threads import _MEDIUM_THREADS, SHORT_BODY
 from support.in_process import serving_in_process
 from support.models import LIMIT, token_ids, words
 from support.serving import eventually, serving
@@ -84,18 +85,41 @@ def test_a_key_that_fills_the_queue_and_the_threads_leaves_another_its_share(sha
 
 def test_long_bodies_delay_no_short_one_and_no_other_keys(shared, slow_calls):
     with sending(shared, SLOW | LONG, count=6):
-        eventually(lambda: shared.service._queue._total == 6 and len(slow_calls) == 2)
+        eventually(lambda: shared.service._queue._total == 6 and len(slow_calls) == _MEDIUM_THREADS)
         assert [status_for(shared, "a"), status_for(shared, "b", **LONG)] == [200, 200]
+
+
+def test_a_keys_grammars_wait_only_for_its_own(shared, monkeypatch):
+    matcher, held, test_over = GrammarCompiler.matcher, [], threading.Event()
+
+    def compile_slowly(compiler, grammar, namespace):
+        if "SLOW" in grammar:
+            held.append(threading.current_thread())
+            test_over.wait(30)
+            test_over.set()
+        return matcher(compiler, grammar, namespace)
+
+    monkeypatch.setattr(GrammarCompiler, "matcher", compile_slowly)
+    try:
+        for _ in range(2):  # hanging up gains it no more threads
+            with sending(shared, {"prompt": "the", "guided_regex": "SLOW"}, count=3):
+                eventually(lambda: len(shared.service.engine._queues) == 3 and len(held) >= 2)
+                assert status_for(shared, "b", guided_regex="a+") == 200
+                assert not test_over.is_set()
+        assert len(held) == 2
+    finally:
+        test_over.set()
+    eventually(lambda: not any(thread.is_alive() for thread in held))
 
 
 def test_a_request_whose_client_left_while_it_waited_never_starts(shared, slow_calls):
     with sending(shared, SLOW | LONG, count=2):
-        eventually(lambda: len(slow_calls) == 2)
+        eventually(lambda: shared.service._queue._total == 2 and len(slow_calls) == _MEDIUM_THREADS)
         with pytest.raises(InterruptedError), sending(shared, SLOW | LONG):
             eventually(lambda: shared.service._queue._total == 3)
             raise InterruptedError  # hangs up without waiting for an idle server
         eventually(lambda: shared.service._queue._total == 2)
-    assert len(slow_calls) == 2
+    assert len(slow_calls) == _MEDIUM_THREADS
 
 
 @pytest.mark.parametrize(
@@ -121,14 +145,19 @@ def test_a_cancelled_request_renders_and_compiles_nothing_more(server):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_goes_by_what_is_kept(tiny):
-    def peak():
-        return int(Path(f"/proc/{server.process.pid}/status").read_text().split("VmHWM:")[1].split()[0]) << 10
+    def memory(name="VmHWM"):
+        status = Path(f"/proc/{server.process.pid}/status").read_text()
+        return int(status.split(f"{name}:")[1].split()[0]) << 10
 
     rows = "".join(f"{row},{row * row}\n" for row in range(150_000))
     with serving(tiny, "--max-context", "256", "--kernels", "reference") as server:
-        idle, reply = peak(), server.chat([{"role": "user", "content": rows}]).json()
-        assert peak() - idle < 40 * len(rows)  # the library alone would take several hundred times
+        idle, reply = memory(), server.chat([{"role": "user", "content": rows}]).json()
+        assert memory() - idle < 40 * len(rows)  # the library alone would take several hundred times
         whole = server.http.post("/tokenize", json={"messages": [{"role": "user", "content": rows}]}).json()
+        before = memory("VmRSS")
+        for _ in range(3):
+            assert server.chat(USER, unknown="🙂" + rows * 2).status_code == 200
+        assert memory("VmRSS") - before < 8 << 20  # the body's copies are given back
     assert reply["usage"]["prompt_tokens"] + reply["context"]["dropped_tokens"] == whole["count"]
 
 
