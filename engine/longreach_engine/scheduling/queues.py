@@ -8,7 +8,8 @@ from longreach_engine.cache.entries import Entry
 from longreach_engine.cache.levels import Placed
 from longreach_engine.cache.prefix import PrefixCache
 from longreach_engine.messages import SchedulerStats
-from longreach_engine.scheduling.ranking import MAX_WAIT_SECONDS, Ranking
+from longreach_engine.scheduling.aging import Aging
+from longreach_engine.scheduling.ranking import Ranking
 from longreach_engine.scheduling.sequence import Sequence
 
 _RESTORE_WAIT_SECONDS = 0.01  # when there is nothing else to run; a new request may be delayed by this much
@@ -25,6 +26,7 @@ class Queues:
         self.running: list[Sequence] = []
         self._sequences: dict[Sequence, None] = {}  # running and waiting, by arrival
         self._cache, self._max_running, self._ranking = cache, max_running, Ranking(cache, max_running)
+        self._aging = Aging(lambda sequence, others: self._fits_beside(sequence, _HeldPages(others)))
         self._starting: list[Sequence] = []  # running, but their cache hits are not final yet
         self._retry_admission = False  # whether anything has changed that could let a waiting sequence in
         self._preemptions = 0
@@ -57,6 +59,7 @@ class Queues:
 
     def remove(self, sequence: Sequence) -> None:
         self.release(sequence)
+        self._aging.forget(sequence)
         del self._sequences[sequence]
 
     def release(self, sequence: Sequence) -> None:
@@ -80,13 +83,7 @@ class Queues:
         self._cache.publish(sequence.page_table, sequence.computed)
 
     def age(self, seconds: float) -> None:
-        """Only the oldest sequence ages, so that a backlog of low priority is never promoted all at once."""
-        oldest = next(iter(self._sequences), None)
-        if oldest and not oldest.is_running:
-            oldest.waited_seconds += seconds
-            if oldest.waited_seconds >= MAX_WAIT_SECONDS:
-                oldest.priority_key = oldest.priority_key._replace(not_overdue=False)
-                self._retry_admission = True
+        self._retry_admission |= self._aging.advance(self._sequences, seconds)
 
     def allocate_slots(self, step: int) -> None:
         """Give each new token a slot. If pages run out, preempt the last sequences."""
@@ -123,7 +120,7 @@ class Queues:
     def _admit_waiting(self, step: int) -> None:
         ranked, self._retry_admission = self._rank(step), False
         pending = self._pending_hashes(self.running)
-        earlier = _HeldPages()  # `self.running[len(earlier.sequences) :]` come later, and may be preempted
+        earlier = _HeldPages([])  # `self.running[len(earlier.sequences) :]` come later, and may be preempted
         for sequence in ranked:
             if len(earlier.sequences) == self._max_running:
                 break
@@ -146,18 +143,21 @@ class Queues:
         self, sequence: Sequence, earlier: "_HeldPages", can_preempt: bool, pending: dict[bytes, Sequence]
     ) -> bool:
         """Whether it fits beside the earlier sequences. This costs about the logarithm of its length."""
-        table, cache = sequence.page_table, self._cache
-        hit = cache.estimate_hit(table, sequence.reusable_spans)
-        if hit < sequence.reusable_spans and (writer := pending.get(table.hashes[hit])):
+        table = sequence.page_table
+        hit = self._cache.estimate_hit(table, sequence.reusable_spans)
+        writer = pending.get(table.hashes[hit]) if hit < sequence.reusable_spans else None
+        if writer and writer.priority_key.priority <= sequence.priority_key.priority:
             self._share_prefix(sequence, writer)
             return False
-        if self._fits(sequence, hit):
-            return True
-        if not can_preempt:
-            return False
-        earlier.collect()
-        needed = cache.estimate_pages(table, hit, earlier.entries.__contains__)
-        return needed <= cache.allocator.pages - earlier.pages
+        return self._fits(sequence, hit) or (can_preempt and self._fits_beside(sequence, earlier))
+
+    def _fits_beside(self, sequence: Sequence, others: "_HeldPages") -> bool:
+        """Whether it could start if only those were running."""
+        table, cache = sequence.page_table, self._cache
+        others.collect()
+        hit = cache.estimate_hit(table, sequence.reusable_spans)
+        needed = cache.estimate_pages(table, hit, others.entries.__contains__)
+        return needed <= cache.allocator.pages - others.pages and len(others.sequences) < self._max_running
 
     def _share_prefix(self, waiting: Sequence, writer: Sequence) -> None:
         """Have the sequence that is about to write the next span keep a checkpoint where the two fork."""
@@ -208,16 +208,18 @@ class Queues:
         sequence.hits = sequence.hits or dict(hits)
 
     def _pending_hashes(self, running: list[Sequence]) -> dict[bytes, Sequence]:
-        """Of the full spans that these sequences have yet to write."""
+        """Of the full spans that these sequences have yet to write, each with the first that will."""
         hashes, size = self._cache.index.hashes, self._cache.span_size
-        return {each: own for own in running for each in hashes(own.page_table)[own.computed // size :]}
+        return {
+            each: own for own in reversed(running) for each in hashes(own.page_table)[own.computed // size :]
+        }
 
 
 class _HeldPages:
     """What a growing list of running sequences holds. It is collected only on demand."""
 
-    def __init__(self) -> None:
-        self.sequences: list[Sequence] = []
+    def __init__(self, sequences: list[Sequence]) -> None:
+        self.sequences = sequences
         self.entries: set[Entry] = set()
         self.pages = self._collected = 0
 

@@ -3,7 +3,8 @@
 Within a tenant, that is by priority and then by arrival. Between tenants it is dominant resource fairness:
 a sequence's *share* is the fraction of the slots or of the pages, whichever is larger, that its tenant needs
 to run it and all of its own before it, and the smaller share goes first. Shares are rounded up to powers of
-two, so that two sequences of about one size do not keep preempting each other as they grow.
+two, and a running sequence's share rises only when it passes the next one as well. So two sequences of about
+one size do not keep preempting each other as they grow, or as their tenants' other requests come and go.
 """
 
 import heapq
@@ -15,8 +16,6 @@ from operator import attrgetter
 
 from longreach_engine.cache.prefix import PrefixCache
 from longreach_engine.scheduling.sequence import Sequence
-
-MAX_WAIT_SECONDS = 30  # after this long in the waiting queue, the oldest sequence goes first until it ends
 
 
 class Ranking:
@@ -46,7 +45,8 @@ class Ranking:
             share = min(2.0 ** math.ceil(math.log2(max(slots / self._max_running, pages / pool))), 2)
             if share < sequence.share:
                 sequence.share_since = step
-            sequence.share = share
+            if not (sequence.is_running and share == 2 * sequence.share <= 1):
+                sequence.share = share
 
 
 def _between_tenants(sequence: Sequence) -> tuple[float, ...]:

@@ -18,7 +18,7 @@ from longreach_engine.scheduling.ngram import NgramProposer
 class PriorityKey(NamedTuple):
     """Within a tenant, the lower key is admitted first and preempted last."""
 
-    not_overdue: bool  # False once the sequence has waited too long
+    not_overdue: bool  # False during the time slice that `aging.py` gives it
     priority: int
     arrival: int
 
@@ -40,7 +40,9 @@ class Sequence:
     pinned_tokens: int = 0  # for the request's `keep_seconds`
     admitted_step: int = 0  # the step at which it last got its pages
     last_turn: int = 0  # the step at which it was admitted, or last had its round-robin turn at prefill
-    waited_seconds: float = 0.0  # in the waiting queue, while it was the oldest sequence
+    waited_seconds: float = 0.0  # in the waiting queue, while it was the oldest there
+    furthest_computed: int = 0  # at the end of any of its time slices
+    stalled_slices: int = 0  # how many of those got no further
     share: float = math.inf  # of the engine that its tenant needs to run it (`ranking.py`)
     share_since: int = 0  # the step at which that last shrank
     arrival_time: float = field(default_factory=time.monotonic)

@@ -6,7 +6,7 @@ import pytest
 
 from longreach_engine.config import PAGE_SIZE, pages_for
 from longreach_engine.positions.tiers import Tiers
-from longreach_engine.scheduling import queues
+from longreach_engine.scheduling import aging
 from support.fake_engine import assert_right_reply, fake_engine, steps_until_answered
 from support.models import token_ids
 
@@ -105,7 +105,7 @@ def test_nothing_is_preempted_for_a_request_that_would_still_not_fit():
 
 
 def test_a_request_of_low_priority_ages_and_runs_beside_an_endless_stream(monkeypatch):
-    monkeypatch.setattr(queues, "MAX_WAIT_SECONDS", 3)
+    monkeypatch.setattr(aging, "MAX_WAIT_SECONDS", 3)
     driver, model = fake_engine(pages=12)
     low = [driver.add(token_ids(8 * PAGE_SIZE, seed), 1, priority=1000) for seed in (1, 2)]
     answered_at = {}
@@ -118,6 +118,63 @@ def test_a_request_of_low_priority_ages_and_runs_beside_an_endless_stream(monkey
     first, second = answered_at.values()
     assert 3 < first < 4
     assert 3 < second - first < 4
+
+
+def test_a_request_ages_while_an_older_one_is_running(monkeypatch):
+    monkeypatch.setattr(aging, "MAX_WAIT_SECONDS", 1)
+    driver, _ = fake_engine(pages=14)
+    driver.add(token_ids(5), 120, priority=-1000)
+    low = driver.add(token_ids(8 * PAGE_SIZE, seed=1), 1, priority=1000)
+    for seed in range(2, 100):
+        driver.add(token_ids(8 * PAGE_SIZE, seed), 1, priority=-seed)
+        driver.step()
+    assert driver.outputs[low]
+
+
+def test_a_request_that_only_waits_its_turn_preempts_nothing(monkeypatch):
+    monkeypatch.setattr(aging, "MAX_WAIT_SECONDS", 0.1)
+    driver, model = fake_engine(pages=20)
+    driver.run_together([token_ids(12 * PAGE_SIZE, seed) for seed in range(3)], 300)
+    assert sum(model.seconds) > 10 * aging.MAX_WAIT_SECONDS
+    assert driver.preemptions == 0
+
+
+@pytest.mark.parametrize("others_length", [20, 30 * PAGE_SIZE], ids=["kept", "evicted between slices"])
+def test_an_overdue_request_that_fills_the_cache_ends_and_locks_nobody_out(others_length, monkeypatch):
+    monkeypatch.setattr(aging, "MAX_WAIT_SECONDS", 0.3)
+    driver, _ = fake_engine(pages=40, step_time=0.05)
+    large = driver.add(token_ids(39 * PAGE_SIZE), 60, A, priority=1)
+    others, answered_meanwhile = [], 0
+    while len(driver.outputs[large]) < 60:
+        assert len(driver.reports) < 5000, "the request starves"
+        while sum(not driver.outputs[request] for request in others) < 2:
+            others.append(driver.add(token_ids(others_length, len(others) + 1), 1, B))
+        driver.step()
+        if driver.core.scheduler._sequences.get(large) and driver.preemptions:
+            answered_meanwhile += sum(each.request_id != large for each in driver.reports[-1].outputs)
+    assert answered_meanwhile > 0
+
+
+def test_an_urgent_request_does_not_wait_for_one_of_low_priority_to_compute_their_prefix():
+    driver, _ = fake_engine(pages=2000, step_time=0.2)
+    document = token_ids(3000)
+    driver.add(document, priority=9)
+    driver.add(token_ids(20_000, seed=1), priority=1)
+    driver.step()
+    urgent = driver.add([*document, 7])
+    driver.step()
+    assert driver.reports[-1].stats.waiting == 0
+    assert steps_until_answered(driver, urgent) < 15
+
+
+def test_a_tenants_short_requests_do_not_make_two_long_ones_preempt_each_other():
+    driver, _ = fake_engine(pages=40)
+    steps_until_answered(driver, driver.add(token_ids(19 * PAGE_SIZE + 1), 60, A))
+    driver.add(token_ids(24 * PAGE_SIZE, seed=1), 60, B)
+    for seed in range(2, 20):
+        run_steps(driver, 2)
+        steps_until_answered(driver, driver.add(token_ids(5, seed), 1, A, priority=-1))
+    assert driver.preemptions == 0
 
 
 def assert_nothing_that_fits_waits(driver):
@@ -147,7 +204,7 @@ def assert_nothing_that_fits_waits(driver):
 
 @pytest.mark.parametrize("seed", range(30))
 def test_under_random_traffic_everything_ends_and_nothing_that_fits_waits_a_step(seed, monkeypatch):
-    monkeypatch.setattr(queues, "MAX_WAIT_SECONDS", 0.2)
+    monkeypatch.setattr(aging, "MAX_WAIT_SECONDS", 0.2)
     rng, tiers = random.Random(seed), Tiers(256)
     pages = rng.choice([8, 12, 30])
     settings = {"max_step_tokens": rng.choice([30, 500]), "max_running": rng.choice([3, 64])}
