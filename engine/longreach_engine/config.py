@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from longreach_engine.errors import StartupError
+from longreach_engine.moe_config import MoEConfig
 
 PAGE_SIZE = 64  # tokens, on one rank
 DEFAULT_CACHE_SIZE = 16 << 30
@@ -191,15 +192,6 @@ class RecurrentShape:
 
 
 @dataclass(frozen=True)
-class MoEConfig:
-    num_experts: int
-    top_k: int  # experts for each token
-    intermediate_size: int  # of one expert
-    layers: frozenset[int]  # the layers that have experts in place of one MLP
-    renormalize: bool  # whether the chosen experts' routing weights are scaled to add up to 1
-
-
-@dataclass(frozen=True)
 class ModelShape:
     """The model's sizes, which kernels, memory sizing and the scheduler's cost model all go by."""
 
@@ -216,9 +208,17 @@ class ModelShape:
     custom_softmax_scale: float | None = None
     recurrent: RecurrentShape | None = None
     keeps_all_kv: bool = False  # even of sliding layers, which context parallelism needs
+    mlp_sizes: tuple[int, ...] = ()  # of each layer's dense MLP, 0 for none; see `mlp_size` for the default
+    gated_mlp: bool = True  # whether MLPs and experts have a gate projection
 
     def kind(self, layer: int) -> LayerKind:
         return self.kinds[layer] if self.kinds else LayerKind()
+
+    def mlp_size(self, layer: int) -> int:
+        """By default a layer has either experts or an MLP of `intermediate_size`."""
+        if self.mlp_sizes:
+            return self.mlp_sizes[layer]
+        return 0 if self.moe and layer in self.moe.layers else self.intermediate_size
 
     def of_layers(self, layers: list[int]) -> "ModelShape":
         """As a model of just these attention layers, whose heads must be alike."""
@@ -282,7 +282,12 @@ class ModelShape:
     def _layer_params(self, experts: int) -> int:
         """Of all layers, counting that many experts in each MoE layer."""
         attention_rows = 2 * (self.heads + self.kv_heads) * self.head_size
-        rows = self.layers * (attention_rows + 3 * self.intermediate_size)
-        if self.moe:
-            rows += 3 * len(self.moe.layers) * (experts * self.moe.intermediate_size - self.intermediate_size)
-        return rows * self.hidden_size
+        return self.layers * attention_rows * self.hidden_size + self._feed_forward_params(experts)
+
+    def _feed_forward_params(self, experts: int) -> int:
+        units = self._mlp_units + (len(self.moe.layers) * self.moe.units(experts) if self.moe else 0)
+        return (3 if self.gated_mlp else 2) * units * self.hidden_size
+
+    @cached_property
+    def _mlp_units(self) -> int:
+        return sum(map(self.mlp_size, range(self.layers)))

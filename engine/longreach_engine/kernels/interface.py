@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from longreach_engine.config import MoEConfig
 from longreach_engine.kernels.batch import AttentionMetadata, Batch
 from longreach_engine.kernels.recurrence import LayerState, RecurrentWeights
+from longreach_engine.moe_config import MoEConfig
 from longreach_engine.plan import PageStorage
 from longreach_engine.positions.grouped import GroupedPositions
 
@@ -25,9 +25,24 @@ Op: TypeAlias = Callable[[Activations], Activations]
 ResidualOp: TypeAlias = Callable[[Activations, Activations], Activations]  # (x, residual)
 
 MIN_AMAX = 1e-30  # a floor on the largest magnitude that 8-bit values are scaled by, so that no scale is 0
-Activation = Literal["silu", "gelu"]  # gelu in its tanh form
-# Both activations are x * sigmoid(x * (a + b * x * x)). These are each one's a and b.
-SIGMOID_TERMS = {"silu": (1.0, 0.0), "gelu": (1.5957691216, 0.0713548163)}
+MIN_SCORE_SUM = 1e-20  # a floor on the sum that routing weights are divided by, since sigmoids can all be 0
+
+
+@dataclass(frozen=True)
+class ClampedSwiGLU:
+    """gpt-oss's activation: gate * sigmoid(alpha * gate) * (up + 1), with gate and |up| at most `limit`."""
+
+    alpha: float
+    limit: float
+
+
+# gelu is in its tanh form, and relu2 is the square of ReLU.
+Activation: TypeAlias = Literal["silu", "gelu", "relu2", "sigmoid"] | ClampedSwiGLU
+# These activations are x * sigmoid(x * (a + b * x * x)). Here are each one's a and b.
+SIGMOID_TERMS: dict[Activation, tuple[float, float]] = {
+    "silu": (1.0, 0.0),
+    "gelu": (1.5957691216, 0.0713548163),
+}
 
 
 @dataclass(frozen=True)
@@ -54,7 +69,7 @@ class LinearWeights:
 
 @dataclass(frozen=True)
 class MLPWeights:
-    gate: LinearWeights
+    gate: LinearWeights | None
     up: LinearWeights
     down: LinearWeights
 
@@ -65,6 +80,16 @@ class NormWeights:
 
     weight: torch.Tensor
     epsilon: float
+
+
+@dataclass(frozen=True)
+class RouterWeights:
+    """Of a mixture of experts. `routing` in `moe.py` defines the arithmetic."""
+
+    linear: LinearWeights  # a logit for each routed expert, and then any for the shared expert's gate
+    norm: NormWeights | None = None  # of its input, if that differs from the experts' norm
+    selection_bias: torch.Tensor | None = None  # [routed experts] added to the scores only to pick the top k
+    expert_scales: torch.Tensor | None = None  # [routed experts] multiplies the routing weights last
 
 
 @dataclass(frozen=True)
@@ -160,9 +185,9 @@ class Kernels(Protocol[Activations]):
         """x -> linear(norm(x))"""
 
     def gated_linear(
-        self, gate: LinearWeights, up: LinearWeights, norm: NormWeights, activation: Activation
+        self, gate: LinearWeights | None, up: LinearWeights, norm: NormWeights | None, activation: Activation
     ) -> Op[Activations]:
-        """x -> activation(gate(norm(x))) * up(norm(x))"""
+        """x -> activation(gate(norm(x))) * up(norm(x)), or activation(up(norm(x))) if there is no gate."""
 
     def linear_add(self, weights: LinearWeights) -> ResidualOp[Activations]:
         """(x, residual) -> residual + linear(x). It may overwrite the residual."""
@@ -175,13 +200,16 @@ class Kernels(Protocol[Activations]):
 
     def moe(
         self,
-        router: LinearWeights,
+        router: RouterWeights,
         experts: Iterator[MLPWeights],
         norm: NormWeights,
         config: MoEConfig,
         activation: Activation,
     ) -> Op[Activations]:
-        """x -> x + the weighted sum of the experts that the router picks, on norm(x). It may overwrite x."""
+        """x -> the weighted sum of the experts that the router picks, on norm(x).
+
+        `experts` has the routed ones and then the shared ones, all of one shape: this rank's shard.
+        """
 
     def recurrence(self, weights: RecurrentWeights) -> Callable[[Activations, LayerState], Activations]:
         """(projected, state) -> all of a recurrent layer between its two projections (`recurrence.py`)."""

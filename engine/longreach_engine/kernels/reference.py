@@ -22,6 +22,7 @@ from longreach_engine.kernels.interface import (
     UNSHARDED,
     Activation,
     AttentionState,
+    ClampedSwiGLU,
     KVCache,
     KVShard,
     LinearWeights,
@@ -31,7 +32,7 @@ from longreach_engine.kernels.interface import (
     ShardAttention,
     VocabularyOps,
 )
-from longreach_engine.kernels.moe import cpu_moe
+from longreach_engine.kernels.moe import reference_moe
 from longreach_engine.kernels.recurrence import reference_recurrence
 from longreach_engine.kernels.tensor_pages import PoolPages, TensorPages, layer_views
 from longreach_engine.layout import kv_layout
@@ -41,7 +42,20 @@ _BLOCK = 8 * PAGE_SIZE  # the most queries, and the most keys, in one matrix of 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": partial(functional.gelu, approximate="tanh"),
+    "relu2": lambda x: x.relu().square(),
+    "sigmoid": torch.sigmoid,
 }
+
+
+def activate(activation: Activation, gate: Tensor, up: Tensor | None = None) -> Tensor:
+    """activation(gate) * up"""
+    if isinstance(activation, ClampedSwiGLU):
+        gate = gate.clamp(max=activation.limit)
+        activated = gate * torch.sigmoid(gate * activation.alpha)
+        up = None if up is None else up.clamp(-activation.limit, activation.limit) + 1
+    else:
+        activated = _ACTIVATIONS[activation](gate)
+    return activated if up is None else activated * up
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> AttentionState:
@@ -219,14 +233,14 @@ class TorchLayers:
         return lambda x: linear(normalize(x))
 
     def gated_linear(
-        self, gate: LinearWeights, up: LinearWeights, norm: NormWeights, activation: Activation
+        self, gate: LinearWeights | None, up: LinearWeights, norm: NormWeights | None, activation: Activation
     ) -> Op[Tensor]:
-        normalize, activate = self._norm(norm), _ACTIVATIONS[activation]
-        gate_proj, up_proj = self._linear(gate), self._linear(up)
+        normalize = self._norm(norm) if norm else None
+        projections = [self._linear(part) for part in (gate, up) if part]
 
         def forward(x: Tensor) -> Tensor:
-            x = normalize(x)
-            return activate(gate_proj(x)) * up_proj(x)
+            x = normalize(x) if normalize else x
+            return activate(activation, *(projection(x) for projection in projections))
 
         return forward
 
@@ -286,7 +300,7 @@ class TorchLayers:
 
 class ReferenceKernels(TorchLayers):
     flops_per_byte = 16
-    moe = cpu_moe
+    moe = reference_moe
 
     def __init__(self, shape: ModelShape, dtype: torch.dtype, quantized_kv: bool = False) -> None:
         super().__init__(dtype, torch.device("cpu"))

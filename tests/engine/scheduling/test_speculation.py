@@ -5,7 +5,8 @@ from array import array
 
 import pytest
 
-from longreach_engine.config import ModelShape, MoEConfig
+from longreach_engine.config import ModelShape
+from longreach_engine.moe_config import MoEConfig
 from longreach_engine.scheduling.cost_model import CostModel
 from longreach_engine.scheduling.ngram import NgramProposer
 from support.driving import BACKENDS, EACH_BACKEND, Driver

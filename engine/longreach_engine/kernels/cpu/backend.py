@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from longreach_engine.config import ModelShape
+from longreach_engine.kernels.cpu.epilogue import ADD_RESIDUAL, STORE, Epilogue, activation_epilogue
 from longreach_engine.kernels.cpu.instructions import LANES
 from longreach_engine.kernels.cpu.kv_cache import NumbaAttentionCache, NumbaKVCache
-from longreach_engine.kernels.cpu.linear import ADD_RESIDUAL, GELU_AND_MUL, SILU_AND_MUL, STORE
 from longreach_engine.kernels.cpu.memory import Arena, Floats, Ints, reserve
 from longreach_engine.kernels.cpu.norm import rms_norm
 from longreach_engine.kernels.cpu.packed_linear import PackedLinear, pack_linear
@@ -24,13 +24,11 @@ from longreach_engine.kernels.interface import (
     ResidualOp,
     VocabularyOps,
 )
-from longreach_engine.kernels.moe import cpu_moe
+from longreach_engine.kernels.moe import reference_moe
 from longreach_engine.kernels.recurrence import LayerState, RecurrentWeights, reference_recurrence
 from longreach_engine.kernels.tensor_pages import PoolPages
 from longreach_engine.layout import kv_layout
 from longreach_engine.positions.grouped import GroupedPositions
-
-_GATE_EPILOGUES: dict[Activation, int] = {"silu": SILU_AND_MUL, "gelu": GELU_AND_MUL}
 
 
 def unsupported_reason(shape: ModelShape) -> str | None:
@@ -40,7 +38,7 @@ def unsupported_reason(shape: ModelShape) -> str | None:
     widths = {
         "head size": shape.head_size,
         "hidden size": shape.hidden_size,
-        "MLP size": shape.intermediate_size,
+        "MLP size": max(map(shape.mlp_size, range(shape.layers)), key=lambda size: size % LANES),
         "experts' size": shape.moe.intermediate_size if shape.moe else 0,
     }
     for name, width in widths.items():
@@ -51,7 +49,7 @@ def unsupported_reason(shape: ModelShape) -> str | None:
 
 class NumbaKernels:
     flops_per_byte = 16
-    moe = cpu_moe
+    moe = reference_moe
 
     def __init__(self, shape: ModelShape, threads: int, quantized_kv: bool = False) -> None:
         self._shape = shape
@@ -65,9 +63,10 @@ class NumbaKernels:
         return self._pack([weights], norm, STORE).forward
 
     def gated_linear(
-        self, gate: LinearWeights, up: LinearWeights, norm: NormWeights, activation: Activation
+        self, gate: LinearWeights | None, up: LinearWeights, norm: NormWeights | None, activation: Activation
     ) -> Op[Floats]:
-        return self._pack([gate, up], norm, _GATE_EPILOGUES[activation]).forward
+        epilogue = activation_epilogue(activation, gated=bool(gate))
+        return self._pack([gate, up] if gate else [up], norm, epilogue).forward
 
     def linear_add(self, weights: LinearWeights) -> ResidualOp[Floats]:
         return self._pack([weights], None, ADD_RESIDUAL).forward
@@ -125,5 +124,5 @@ class NumbaKernels:
         storage = PoolPages(torch.from_numpy(pool))
         return HybridKVCache(shape, layout, storage, attention_cache, absolute_positions=bool(grouping))
 
-    def _pack(self, parts: list[LinearWeights], norm: NormWeights | None, epilogue: int) -> PackedLinear:
+    def _pack(self, parts: list[LinearWeights], norm: NormWeights | None, epilogue: Epilogue) -> PackedLinear:
         return pack_linear(parts, norm, epilogue, self._arena, self._threads)

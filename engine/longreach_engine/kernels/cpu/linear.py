@@ -10,7 +10,6 @@ The last panel is padded with zeros. In a gated layer, a panel holds 32 gate cha
 32 up channels. `inputs` and `outputs` are multiples of 16.
 """
 
-import math
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -18,6 +17,7 @@ from numba import prange
 from numpy.typing import NDArray
 
 from longreach_engine.kernels.cpu.compiler import MIN_PARALLEL_ROWS, kernel, routine
+from longreach_engine.kernels.cpu.epilogue import ADD, IDENTITY, Epilogue, activate
 from longreach_engine.kernels.cpu.gemm import PANEL_WIDTH, TILE_ROWS, Matrix, gemm, unpack_panel
 from longreach_engine.kernels.cpu.instructions import CACHE_LINE, LANES
 from longreach_engine.kernels.cpu.memory import BFloats, Floats
@@ -26,19 +26,15 @@ from longreach_engine.kernels.cpu.vectors import (
     Pointer,
     address,
     as_int,
-    exp2,
     fetch_add,
     load,
+    splat,
     stack_array,
     store,
     store_bfloat16,
 )
-from longreach_engine.kernels.interface import SIGMOID_TERMS
 
 PackedWeights: TypeAlias = NDArray[np.uint32 | np.int8]  # [panels, ...]; the dtype tells `gemm` the format
-
-# Epilogues. They are plain integers because Numba dispatches slowly on an enum.
-STORE, ADD_RESIDUAL, SILU_AND_MUL, GELU_AND_MUL = range(4)
 
 _BLOCK_ROWS = 16 * TILE_ROWS
 _BLOCK_K = 96  # 24 KiB of bfloat16 weights, which stay in the L1 cache for all of a block's rows
@@ -48,16 +44,13 @@ _QUEUES_VISITED = 4  # by each thread; with many threads, stealing from all woul
 
 _ACCUMULATOR_SIZE = _BLOCK_ROWS * PANEL_WIDTH
 _UNPACKED_SIZE = _BLOCK_K * PANEL_WIDTH * 2
-# sigmoid(y) = 1 / (1 + 2**(-y * log2(e))), and that factor is folded into the terms.
-_SILU_TERMS = tuple(-math.log2(math.e) * term for term in SIGMOID_TERMS["silu"])
-_GELU_TERMS = tuple(-math.log2(math.e) * term for term in SIGMOID_TERMS["gelu"])
 
 
 class _Operands(NamedTuple):
     x: BFloats
     weights: PackedWeights
     scale_bias: Floats
-    epilogue: int
+    epilogue: Epilogue
     out: Floats
 
 
@@ -86,11 +79,10 @@ def _prepare_row(x: Floats, norm_weight: Floats, epsilon: float, rounded: BFloat
 @routine
 def _apply_epilogue(operands: _Operands, block: _Block, accumulator: Pointer) -> None:
     """Apply each channel's scale and bias, then the gate or the residual, and write the block to `out`."""
-    gated = operands.epilogue >= SILU_AND_MUL
-    linear_term, cubic_term = _SILU_TERMS if operands.epilogue == SILU_AND_MUL else _GELU_TERMS
+    epilogue = operands.epilogue
     scales = address(operands.scale_bias[0]) + block.panel * PANEL_WIDTH
     biases = address(operands.scale_bias[1]) + block.panel * PANEL_WIDTH
-    panel_outputs = PANEL_WIDTH // 2 if gated else PANEL_WIDTH
+    panel_outputs = PANEL_WIDTH // 2 if epilogue.gated else PANEL_WIDTH
     first_output = block.panel * panel_outputs
     outputs = min(panel_outputs, operands.out.shape[1] - first_output)
     for row in range(block.rows):
@@ -98,13 +90,13 @@ def _apply_epilogue(operands: _Operands, block: _Block, accumulator: Pointer) ->
         target = address(operands.out[block.first_row + row]) + first_output
         for i in range(0, outputs, LANES):
             value = load(source + i) * load(scales + i) + load(biases + i)
-            if gated:
+            if epilogue.gated:
                 j = panel_outputs + i
-                up = load(source + j) * load(scales + j) + load(biases + j)
-                inverse_sigmoid = exp2(value * (value * cubic_term * value + linear_term)) + 1.0
-                value = value * up / inverse_sigmoid
-            elif operands.epilogue == ADD_RESIDUAL:
+                value = activate(epilogue, value, load(source + j) * load(scales + j) + load(biases + j))
+            elif epilogue.kind == ADD:
                 value = value + load(target + i)
+            elif epilogue.kind != IDENTITY:
+                value = activate(epilogue, value, splat(1.0))
             store(target + i, value)
 
 
@@ -163,7 +155,7 @@ def linear(
     epsilon: float,
     weights: PackedWeights,
     scale_bias: Floats,
-    epilogue: int,
+    epilogue: Epilogue,
     out: Floats,
     threads: int,
 ) -> None:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from longreach_engine.kernels.cpu.epilogue import Epilogue
 from longreach_engine.kernels.cpu.gemm import PANEL_WIDTH
 from longreach_engine.kernels.cpu.instructions import LANES
 from longreach_engine.kernels.cpu.linear import PackedWeights, linear
@@ -20,7 +21,7 @@ class PackedLinear:
     epsilon: float
     weights: PackedWeights
     scale_bias: Floats
-    epilogue: int
+    epilogue: Epilogue
     outputs: int  # rounded up to whole vectors
     threads: int
 
@@ -35,7 +36,7 @@ class PackedLinear:
 
 
 def pack_linear(
-    parts: list[LinearWeights], norm: NormWeights | None, epilogue: int, arena: Arena, threads: int
+    parts: list[LinearWeights], norm: NormWeights | None, epilogue: Epilogue, arena: Arena, threads: int
 ) -> PackedLinear:
     """`parts` is one layer, or a gate and an up projection, which share each panel."""
     scale_bias = _scales_and_biases(parts)

@@ -6,17 +6,25 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from longreach_engine.config import ModelShape, MoEConfig
+from longreach_engine.config import ModelShape
 from longreach_engine.kernels.gpu import quantized
 from longreach_engine.kernels.gpu.activation import activate_and_multiply
 from longreach_engine.kernels.gpu.kv_cache import TritonKVCache
 from longreach_engine.kernels.gpu.moe import ExpertAssignments
 from longreach_engine.kernels.gpu.norm import rms_norm
 from longreach_engine.kernels.gpu.tiles import choose_tiles
-from longreach_engine.kernels.interface import Activation, LinearWeights, MLPWeights, NormWeights
-from longreach_engine.kernels.moe import route
+from longreach_engine.kernels.interface import (
+    SIGMOID_TERMS,
+    Activation,
+    LinearWeights,
+    MLPWeights,
+    NormWeights,
+    RouterWeights,
+)
+from longreach_engine.kernels.moe import routing
 from longreach_engine.kernels.reference import TorchLayers
 from longreach_engine.kernels.tensor_pages import TensorPages
+from longreach_engine.moe_config import MoEConfig
 from longreach_engine.positions.grouped import GroupedPositions
 
 _INTERPRETER_SMS = 4  # few enough to be quick, and enough that split-K happens
@@ -42,8 +50,10 @@ class TritonKernels(TorchLayers):
         self._tiles = choose_tiles(shape, dtype.itemsize, num_sms)
 
     def gated_linear(
-        self, gate: LinearWeights, up: LinearWeights, norm: NormWeights, activation: Activation
+        self, gate: LinearWeights | None, up: LinearWeights, norm: NormWeights | None, activation: Activation
     ) -> Callable[[Tensor], Tensor]:
+        if gate is None or activation not in SIGMOID_TERMS:
+            return super().gated_linear(gate, up, norm, activation)
         gate_up = self.linear(LinearWeights.stack([gate, up]), norm)
         return lambda x: activate_and_multiply(gate_up(x), activation)
 
@@ -62,25 +72,28 @@ class TritonKernels(TorchLayers):
 
     def moe(
         self,
-        router: LinearWeights,
+        router: RouterWeights,
         experts: Iterator[MLPWeights],
         norm: NormWeights,
         config: MoEConfig,
         activation: Activation,
     ) -> Callable[[Tensor], Tensor]:
-        normalize, router_logits, mlps = self._norm(norm), self._linear(router), list(experts)
-        gate_up = self._stack_experts([layer for mlp in mlps for layer in (mlp.gate, mlp.up)])
+        normalize, router_logits, mlps = self._norm(norm), self._linear(router.linear), list(experts)
+        normalize_for_router = router.norm and self._norm(router.norm)
+        route = routing(router, config, self._device)
+        gate_up = self._stack_experts([layer for mlp in mlps for layer in (mlp.gate, mlp.up) if layer])
         down = self._stack_experts([mlp.down for mlp in mlps])
         hidden_size = self._shape.hidden_size
 
         def forward(hidden: Tensor) -> Tensor:
             x = normalize(hidden)
-            routing_weights, expert_ids = route(router_logits(x), config)
-            assignments = ExpertAssignments(expert_ids, config.num_experts)
+            router_input = normalize_for_router(hidden) if normalize_for_router else x
+            routing_weights, expert_ids = route(router_logits(router_input))
+            assignments = ExpertAssignments(expert_ids, config.total_experts)
             activated = activate_and_multiply(assignments.grouped_gemm(x, gate_up), activation)
             outputs = assignments.grouped_gemm(activated, down).view(*expert_ids.shape, hidden_size)
             weighted_sum = routing_weights.to(x.dtype)[:, None] @ outputs
-            return hidden.add_(weighted_sum[:, 0])
+            return weighted_sum[:, 0]
 
         return forward
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import transformers
 
-from longreach_engine.config import FULL_ATTENTION, LayerKind, ModelShape, MoEConfig
+from longreach_engine.config import FULL_ATTENTION, LayerKind, ModelShape
 from longreach_engine.errors import StartupError
 from longreach_engine.model.checkpoint.known_settings import (
     ACTIVATIONS,
@@ -19,6 +19,7 @@ from longreach_engine.model.checkpoint.known_settings import (
 from longreach_engine.model.checkpoint.rope_settings import merge_rope_scaling, plain_attention_window
 from longreach_engine.model.config import ModelConfig
 from longreach_engine.model.families import FAMILIES, Family
+from longreach_engine.moe_config import MoEConfig
 from longreach_engine.positions.rope_config import RopeConfig, read_rope_config
 from longreach_engine.system.jsonfile import read_json
 

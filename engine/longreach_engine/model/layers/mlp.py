@@ -1,4 +1,4 @@
-"""The gated MLP: SwiGLU or GeGLU."""
+"""The dense MLP: gated, as SwiGLU and GeGLU are, or plain."""
 
 from dataclasses import dataclass
 from typing import Generic
@@ -22,11 +22,13 @@ class MLPSpec:
     fused_gate_up: bool = False  # the checkpoint stores gate and up as one tensor
     pre_norm: str = "post_attention_layernorm"
     post_norm: str | None = None  # the name of a norm on the output, before the residual is added
+    module: str = "mlp"
 
     def load(self, loader: WeightLoader[Activations], layer: int) -> MLP[Activations]:
         config, block = loader.config, f"model.layers.{layer}"
         pre_norm = loader.norm(f"{block}.{self.pre_norm}")
-        mlp = load_mlp_weights(loader, f"{block}.mlp", config.shape.intermediate_size, self.fused_gate_up)
+        size = config.shape.mlp_size(layer)
+        mlp = load_mlp_weights(loader, f"{block}.{self.module}", size, self.fused_gate_up)
         return MLP(
             gate_up_proj=loader.kernels.gated_linear(mlp.gate, mlp.up, pre_norm, config.activation),
             down_proj=load_output_projection(
@@ -38,6 +40,8 @@ class MLPSpec:
 def load_mlp_weights(
     loader: WeightLoader[Activations], module: str, intermediate_size: int, fused_gate_up: bool = False
 ) -> MLPWeights:
-    bias, sizes = loader.config.mlp_bias, {"gate_proj": intermediate_size, "up_proj": intermediate_size}
-    gate, up = loader.column_parallel(module, sizes, bias, "gate_up_proj" if fused_gate_up else None)
-    return MLPWeights(gate, up, loader.row_parallel(f"{module}.down_proj", intermediate_size, bias))
+    bias, gated = loader.config.mlp_bias, loader.config.shape.gated_mlp
+    sizes = dict.fromkeys(("gate_proj", "up_proj") if gated else ("up_proj",), intermediate_size)
+    parts = loader.column_parallel(module, sizes, bias, "gate_up_proj" if fused_gate_up else None)
+    down = loader.row_parallel(f"{module}.down_proj", intermediate_size, bias)
+    return MLPWeights(parts[0] if gated else None, parts[-1], down)

@@ -1,49 +1,67 @@
 """A mixture of experts: a router picks a few MLPs for each token."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import chain
 from typing import Generic
 
-from longreach_engine.kernels.interface import Activations, Op
+import torch
+
+from longreach_engine.kernels.interface import Activations, LinearWeights, Op, RouterWeights
+from longreach_engine.model.layers.experts import load_experts, load_interleaved_experts, load_shared_experts
 from longreach_engine.model.layers.interface import FeedForward
-from longreach_engine.model.layers.mlp import MLPSpec, load_mlp_weights
+from longreach_engine.model.layers.mlp import MLPSpec
 from longreach_engine.model.loader import WeightLoader
+from longreach_engine.moe_config import MoEConfig
 from longreach_engine.system.process_groups import ProcessGroup
 
 
 @dataclass(frozen=True)
 class MixtureOfExperts(Generic[Activations]):
-    """Under tensor parallelism each rank has a shard of every expert."""
-
-    fused_moe: Op[Activations]  # the pre-norm, the router, the experts and the residual sum
+    fused_moe: Op[Activations]  # the pre-norm, the router and this rank's shard of the experts
     tp_group: ProcessGroup
 
     def forward(self, hidden: Activations) -> Activations:
-        if self.tp_group.size == 1:
-            return self.fused_moe(hidden)
-        # Every rank adds its input to its output, so each gets a fraction and the all-reduce restores it.
-        hidden /= self.tp_group.size
-        return self.tp_group.all_reduce(self.fused_moe(hidden))
+        hidden += self.tp_group.all_reduce(self.fused_moe(hidden))
+        return hidden
 
 
 @dataclass(frozen=True)
 class MoESpec:
-    """The layers that the config gives no experts get Llama's MLP."""
+    """The layers that the config gives no experts get an MLP. The default names are Qwen's."""
 
     pre_norm: str = "post_attention_layernorm"
+    module: str = "mlp"
+    router: str = "gate"
+    shared_expert: str = "shared_expert"
+    router_bias: bool = False
+    selection_bias: bool = False  # the router has an `e_score_correction_bias`
+    interleaved: bool = False  # the experts are stored as `load_interleaved_experts` says
 
     def load(self, loader: WeightLoader[Activations], layer: int) -> FeedForward[Activations]:
-        shape, moe, block = loader.config.shape, loader.config.shape.moe, f"model.layers.{layer}"
+        moe, block = loader.config.shape.moe, f"model.layers.{layer}"
         if moe is None or layer not in moe.layers:
-            return MLPSpec(pre_norm=self.pre_norm).load(loader, layer)
-        ranks = loader.tp_group.size
-        # RMSNorm ignores the fraction that `forward` takes of its input, if epsilon shrinks to match.
-        pre_norm = loader.norm(f"{block}.{self.pre_norm}")
-        pre_norm = replace(pre_norm, epsilon=pre_norm.epsilon / ranks**2)
-        router = loader.replicated(f"{block}.mlp.gate", moe.num_experts, shape.hidden_size, bias=False)
-        experts = (
-            load_mlp_weights(loader, f"{block}.mlp.experts.{index}", moe.intermediate_size)
-            for index in range(moe.num_experts)
+            return MLPSpec(pre_norm=self.pre_norm, module=self.module).load(loader, layer)
+        module, pre_norm = f"{block}.{self.module}", loader.norm(f"{block}.{self.pre_norm}")
+        load_routed = load_interleaved_experts if self.interleaved else load_experts
+        experts = chain(
+            load_routed(loader, f"{module}.experts", moe),
+            load_shared_experts(loader, f"{module}.{self.shared_expert}", moe),
         )
-        sharded = replace(moe, intermediate_size=moe.intermediate_size // ranks)
-        fused_moe = loader.kernels.moe(router, experts, pre_norm, sharded, loader.config.activation)
+        router = self._load_router(loader, module, moe)
+        fused_moe = loader.kernels.moe(router, experts, pre_norm, moe, loader.config.activation)
         return MixtureOfExperts(fused_moe, loader.tp_group)
+
+    def _load_router(self, loader: WeightLoader[Activations], module: str, moe: MoEConfig) -> RouterWeights:
+        name, count, hidden_size = f"{module}.{self.router}", moe.num_experts, loader.config.shape.hidden_size
+        linear, selection_bias = loader.replicated(name, count, hidden_size, self.router_bias), None
+        if moe.shared_gate:
+            gate = loader.replicated(f"{module}.{self.shared_expert}_gate", 1, hidden_size, self.router_bias)
+            linear = LinearWeights.stack([linear, gate])
+        if self.selection_bias:
+            selection_bias = loader.weights.take(f"{name}.e_score_correction_bias", count)
+        scales = None if moe.routed_scale == 1 else torch.full([count], float(moe.routed_scale))
+        return RouterWeights(linear, selection_bias=selection_bias, expert_scales=scales)
+
+
+GPT_OSS_MOE = MoESpec(router="router", router_bias=True, interleaved=True)
+NEMOTRON_H_MOE = MoESpec(pre_norm="norm", module="mixer", shared_expert="shared_experts", selection_bias=True)

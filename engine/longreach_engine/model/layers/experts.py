@@ -1,0 +1,65 @@
+"""Reading a layer's experts, one at a time. Under tensor parallelism each rank has a shard of every one."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+from torch.nn import functional
+
+from longreach_engine.kernels.interface import Activations, LinearWeights, MLPWeights
+from longreach_engine.model.layers.mlp import load_mlp_weights
+from longreach_engine.model.loader import WeightLoader
+from longreach_engine.model.quantization import quantize
+from longreach_engine.moe_config import MoEConfig
+
+
+def load_experts(loader: WeightLoader[Activations], module: str, moe: MoEConfig) -> Iterator[MLPWeights]:
+    for index in range(moe.num_experts):
+        yield load_mlp_weights(loader, f"{module}.{index}", moe.intermediate_size)
+
+
+def load_interleaved_experts(
+    loader: WeightLoader[Activations], module: str, moe: MoEConfig
+) -> Iterator[MLPWeights]:
+    """gpt-oss stores [expert, inputs, outputs], with biases, and gate and up alternate along the outputs."""
+    hidden_size, size, take = loader.config.shape.hidden_size, moe.intermediate_size, loader.weights.take
+    gate_ups = take(f"{module}.gate_up_proj", moe.num_experts, hidden_size, 2 * size)
+    gate_up_biases = take(f"{module}.gate_up_proj_bias", moe.num_experts, 2 * size)
+    downs = take(f"{module}.down_proj", moe.num_experts, size, hidden_size)
+    down_biases = take(f"{module}.down_proj_bias", moe.num_experts, hidden_size)
+    for index in range(moe.num_experts):
+        gate_up = LinearWeights(gate_ups[index].T.contiguous(), gate_up_biases[index])
+        gate, up = (gate_up.select(slice(first, None, 2)) for first in range(2))
+        yield _shard(loader, gate, up, LinearWeights(downs[index].T.contiguous(), down_biases[index]))
+
+
+def load_shared_experts(
+    loader: WeightLoader[Activations], module: str, moe: MoEConfig
+) -> Iterator[MLPWeights]:
+    """Cut the shared expert into experts of the routed ones' size. The last is padded with zeros."""
+    if not moe.shared_size:
+        return
+    shape, size, take = loader.config.shape, moe.intermediate_size, loader.weights.take
+
+    def cut(by_unit: Tensor) -> list[LinearWeights]:
+        padded = functional.pad(by_unit, (0, 0, 0, -len(by_unit) % size))
+        return [LinearWeights(piece) for piece in padded.split(size)]
+
+    sizes = moe.shared_size, shape.hidden_size
+    gates = cut(take(f"{module}.gate_proj.weight", *sizes)) if shape.gated_mlp else [None] * moe.num_shared
+    ups = cut(take(f"{module}.up_proj.weight", *sizes))
+    downs = cut(take(f"{module}.down_proj.weight", *reversed(sizes)).T)
+    for gate, up, down in zip(gates, ups, downs, strict=True):
+        yield _shard(loader, gate, up, LinearWeights(down.weight.T))
+
+
+def _shard(
+    loader: WeightLoader[Activations], gate: LinearWeights | None, up: LinearWeights, down: LinearWeights
+) -> MLPWeights:
+    """This rank's units of an expert, quantized. The ranks' results are summed, so one has the last bias."""
+    units, quantization = loader.tp_group.shard(len(up.weight)), loader.quantization
+    down = LinearWeights(down.weight[:, units], down.bias if loader.tp_group.rank == 0 else None)
+    return MLPWeights(
+        gate and quantize(gate.select(units), quantization),
+        quantize(up.select(units), quantization),
+        quantize(down, quantization),
+    )
