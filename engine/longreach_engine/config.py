@@ -20,6 +20,7 @@ DType = Literal["auto", "bfloat16", "float16", "float32"]
 KernelChoice = Literal["auto", "numba", "triton", "reference"]
 KVType = Literal["auto", "int8"]
 Quantization = Literal["none", "int8", "fp8"]
+MixerKind = Literal["attention", "recurrent", "none"]
 Speculation = Literal["lookup", "none"]
 RopeChoice = Literal["dynamic-ntk", "dynamic-yarn", "grouped", "ntk", "yarn", "linear", "none"]
 
@@ -165,10 +166,19 @@ class LayerKind:
 
     sliding_window: int = FULL_ATTENTION  # how many keys a query sees, its own included
     rope: int = 0  # an index into the model's RoPE configs; `--rope` scales only the first
-    mixer: Literal["attention", "recurrent", "none"] = "attention"
+    mixer: MixerKind = "attention"
     kv_heads: int | None = None  # these two only where they differ from the model's
     head_size: int | None = None
     kv_layer: int | None = None  # the earlier layer whose KV it reads, if it has none of its own
+    keys_as_values: bool = False  # whether one projection gives both
+
+
+@dataclass(frozen=True)
+class QueryScale:
+    """A query is multiplied by 1 + beta * ln(1 + position // period)."""
+
+    beta: float
+    period: int
 
 
 @dataclass(frozen=True)
@@ -190,6 +200,9 @@ class RecurrentShape:
     def conv_channels(self) -> int:
         return 2 * self.key_heads * self.key_size + self.heads * self.value_size
 
+    def shard(self, ranks: int) -> "RecurrentShape":
+        return replace(self, heads=self.heads // ranks, key_heads=self.key_heads // ranks)
+
 
 @dataclass(frozen=True)
 class ModelShape:
@@ -200,7 +213,7 @@ class ModelShape:
     intermediate_size: int
     heads: int
     kv_heads: int
-    head_size: int
+    head_size: int  # the largest, if layers differ
     vocab_size: int
     tied: bool  # whether the embedding is also the LM head
     kinds: tuple[LayerKind, ...] = ()  # one for each layer, or empty if all have the default
@@ -210,6 +223,9 @@ class ModelShape:
     keeps_all_kv: bool = False  # even of sliding layers, which context parallelism needs
     mlp_sizes: tuple[int, ...] = ()  # of each layer's dense MLP, 0 for none; see `mlp_size` for the default
     gated_mlp: bool = True  # whether MLPs and experts have a gate projection
+    attention_gate: bool = False  # whether attention's output is multiplied by a projection's sigmoid
+    query_scale: QueryScale | None = None
+    per_layer_input_size: int = 0  # the width of each layer's own embedding, if it has one
 
     def kind(self, layer: int) -> LayerKind:
         return self.kinds[layer] if self.kinds else LayerKind()
@@ -251,7 +267,7 @@ class ModelShape:
     @cached_property
     def num_params(self) -> int:
         layers = self._layer_params(self.moe.num_experts if self.moe else 0)
-        return layers + self._embedding_params * (1 if self.tied else 2)
+        return layers + self._table_params + (0 if self.tied else self._embedding_params)
 
     def params_read(self, tokens: int) -> int:
         """The most parameters that a step of that many tokens reads from memory."""
@@ -262,13 +278,17 @@ class ModelShape:
         """The embedding is never quantized or packed, so an LM head that is cannot share its memory."""
         if weight_size == dtype_size:
             return self.num_params * dtype_size
-        layers_and_head = self.num_params if self.tied else self.num_params - self._embedding_params
-        return int(layers_and_head * weight_size) + self._embedding_params * dtype_size
+        layers_and_head = self.num_params - self._table_params + (self._embedding_params if self.tied else 0)
+        return int(layers_and_head * weight_size) + self._table_params * dtype_size
 
-    @property
+    @cached_property
     def kv_per_token(self) -> int:
         """How many elements a token takes in the KV cache."""
-        return 2 * self.layers * self.kv_heads * self.head_size
+        kinds = map(self.kind, range(self.layers))
+        storing = (kind for kind in kinds if kind.mixer == "attention" and kind.kv_layer is None)
+        return sum(
+            2 * (kind.kv_heads or self.kv_heads) * (kind.head_size or self.head_size) for kind in storing
+        )
 
     def page_bytes(self, dtype_size: int, quantized: bool) -> int:
         """If all layers are alike. A quantized head has a byte for each element, and a float32 scale."""
@@ -279,10 +299,32 @@ class ModelShape:
     def _embedding_params(self) -> int:
         return self.vocab_size * self.hidden_size
 
+    @property
+    def _table_params(self) -> int:
+        """Of the embeddings, of which a token reads one row."""
+        return self._embedding_params + self.vocab_size * self.layers * self.per_layer_input_size
+
     def _layer_params(self, experts: int) -> int:
         """Of all layers, counting that many experts in each MoE layer."""
-        attention_rows = 2 * (self.heads + self.kv_heads) * self.head_size
-        return self.layers * attention_rows * self.hidden_size + self._feed_forward_params(experts)
+        per_layer_input_rows = 3 * self.layers * self.per_layer_input_size
+        return (self._mixer_rows + per_layer_input_rows) * self.hidden_size + self._feed_forward_params(
+            experts
+        )
+
+    @cached_property
+    def _mixer_rows(self) -> int:
+        """The mixers' projections from and to the hidden state, in vectors of its size."""
+        rows = 0
+        for layer in range(self.layers):
+            kind = self.kind(layer)
+            if kind.mixer == "attention":
+                kv_projections = 0 if kind.kv_layer is not None else 1 if kind.keys_as_values else 2
+                heads = (3 if self.attention_gate else 2) * self.heads
+                heads += kv_projections * (kind.kv_heads or self.kv_heads)
+                rows += heads * (kind.head_size or self.head_size)
+            elif kind.mixer == "recurrent" and (own := self.recurrent):
+                rows += own.conv_channels + own.heads * (2 * own.value_size + (2 if own.delta_rule else 1))
+        return rows
 
     def _feed_forward_params(self, experts: int) -> int:
         units = self._mlp_units + (len(self.moe.layers) * self.moe.units(experts) if self.moe else 0)

@@ -18,6 +18,20 @@ TEMPLATE = (
 )
 WORDS = ["the", "river", "stone", "under", "bright", "morning", "user", "assistant", "of", "and", "café"]
 MIXED_LAYERS = {"sliding_window": 50, "layer_types": ["sliding_attention", "full_attention"]}
+DELTA_RULE = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+GEMMA4 = {
+    "sliding_window": 50,
+    "global_head_dim": 64,
+    "final_logit_softcapping": 5.0,
+    "vocab_size_per_layer_input": VOCABULARY,
+}
 FAMILIES = {  # each with what sets it apart turned on
     "llama": {},
     "mistral": {"sliding_window": 70},
@@ -40,6 +54,68 @@ FAMILIES = {  # each with what sets it apart turned on
         "rms_norm_eps": 0.05,
     },
     "gemma3_text": MIXED_LAYERS | {"query_pre_attn_scalar": 20},
+    "ministral3": {
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 10000.0,
+            "factor": 2.0,
+            "original_max_position_embeddings": 32,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            "llama_4_scaling_beta": 0.1,
+        }
+    },
+    "qwen3_5_text": DELTA_RULE | {"attention_bias": True},
+    "qwen3_5_moe_text": DELTA_RULE
+    | {
+        "num_experts": 5,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 48,
+    },
+    "nemotron_h": {
+        "num_hidden_layers": 5,
+        "hybrid_override_pattern": "M-*ME",
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 32,
+        "n_groups": 2,
+        "ssm_state_size": 16,
+        "time_step_limit": [0.005, 0.3],
+        "n_routed_experts": 5,
+        "num_experts_per_tok": 2,
+        "routed_scaling_factor": 2.5,
+        "moe_intermediate_size": 32,
+        "moe_shared_expert_intermediate_size": 64,
+    },
+    # It has both what the largest models have, and what the small ones have.
+    "gemma4_text": GEMMA4
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "attention_k_eq_v": True,
+        "num_key_value_heads": 4,
+        "num_global_key_value_heads": 2,
+        "enable_moe_block": True,
+        "num_experts": 5,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 32,
+        "hidden_size_per_layer_input": 16,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+    },
+    "gpt_oss": MIXED_LAYERS
+    | {
+        "intermediate_size": 32,
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+        "swiglu_limit": 1.5,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "factor": 2.0,
+            "original_max_position_embeddings": 32,
+            "truncate": False,
+        },
+    },
 }
 
 
@@ -101,6 +177,11 @@ def write_model(folder, max_shard_size="1GB", family="llama", **overrides):
     )
     for vector in (parameter for parameter in model.parameters() if parameter.ndim == 1):
         vector.data += 0.2 * torch.randn_like(vector)  # norms and biases start as ones and zeros
+    for name, tensor in model.state_dict().items():
+        if name.endswith(("layer_scalar", "e_score_correction_bias", "_proj_bias")):  # and so do these
+            tensor += 0.2 * torch.randn_like(tensor)
+        elif name.endswith("A_log"):  # or else a state is forgotten within a token or two
+            tensor -= 4
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     return write_tokenizer(folder)
 
@@ -114,10 +195,14 @@ def edit_config(folder, **changes):
 def fresh_pass(model, tokens, scale=1.0, dtype=torch.float32, last=0, **rope_changes):
     """transformers' logprobs after each of the `last` tokens (or all), at the NTK base for `scale`."""
     config = AutoConfig.from_pretrained(model)
-    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
-    width = config.head_dim * (rope.get("partial_rotary_factor") or 1)
-    rope.update(rope_changes)
-    rope["rope_theta"] *= scale ** (width / (width - 2))
+    if scale != 1 or rope_changes:
+        rope = config.rope_parameters.get("full_attention", config.rope_parameters)
+        if rope["rope_type"] == "proportional":
+            width = config.per_layer_config["full_attention"].head_dim
+        else:
+            width = config.head_dim * (rope.get("partial_rotary_factor") or 1)
+        rope.update(rope_changes)
+        rope["rope_theta"] *= scale ** (width / (width - 2))
     network = AutoModelForCausalLM.from_pretrained(model, config=config, dtype=dtype)
     return network(torch.tensor([tokens]), logits_to_keep=last).logits[0].float().log_softmax(-1)
 

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from longreach_engine.config import ModelShape
+from longreach_engine.kernels.batch import AttentionMetadata
 from longreach_engine.positions.grouped import GroupedPositions
 
 # Empty, but of the real tables' types, so that a layer without them needs no kernel of its own.
@@ -28,10 +30,18 @@ def attention_options(
     """One for each layer. `to_device` puts a table where the kernels can read it."""
     plain = grouped = (0, *map(to_device, _NO_TABLES))
     if grouping:
-        tables = grouping.page_shifts, grouping.rotations, grouping.score_scales
+        rotations = np.ascontiguousarray(grouping.rotations[..., : shape.head_size // 2])
+        tables = grouping.page_shifts, rotations, grouping.score_scales
         grouped = (grouping.block, *map(to_device, tables))
     options = []
     for kind in map(shape.kind, range(shape.layers)):
         positions = grouped if grouping and grouping.applies_to(kind) else plain
         options.append(AttentionOptions(shape.softmax_scale, kind.sliding_window, *positions))
     return options
+
+
+def query_scales(shape: ModelShape, metadata: AttentionMetadata) -> NDArray[np.float32] | None:
+    """[rows, 1] what each row's queries are multiplied by, if the model scales them by position."""
+    if not (scale := shape.query_scale):
+        return None
+    return np.asarray(1 + scale.beta * np.log1p(metadata.positions()[:, None] // scale.period), np.float32)

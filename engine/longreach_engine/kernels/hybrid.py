@@ -109,13 +109,15 @@ class HybridForwardContext(Generic[Activations]):
         table, own_layer = self._places[layer]
         return self._contexts[table].rotate_and_store(own_layer, qkv)
 
-    def attend(self, layer: int, queries: Activations) -> Activations:
+    def attend(self, layer: int, queries: Activations, sinks: Activations | None = None) -> Activations:
         table, own_layer = self._places[layer]
-        return self._contexts[table].attend(own_layer, queries)
+        return self._contexts[table].attend(own_layer, queries, sinks)
 
-    def attend_logits_rows(self, layer: int, queries: Activations) -> Activations:
+    def attend_logits_rows(
+        self, layer: int, queries: Activations, sinks: Activations | None = None
+    ) -> Activations:
         table, own_layer = self._places[layer]
-        return self._contexts[table].attend_logits_rows(own_layer, queries)
+        return self._contexts[table].attend_logits_rows(own_layer, queries, sinks)
 
     def state(self, layer: int) -> LayerState:
         assert self._state and self._segments

@@ -119,6 +119,14 @@ UNSHARDED = KVShard()
 ShardAttention = Callable[[int, torch.Tensor, list[torch.Tensor] | None], AttentionState]
 
 
+class Attend(Protocol[Activations]):
+    def __call__(self, layer: int, queries: Activations, sinks: Activations | None = None, /) -> Activations:
+        """Causal paged attention over the stored keys and values.
+
+        sinks: [heads], from `Kernels.constant`. Each is one more score in its head's softmax, with no value.
+        """
+
+
 class ForwardContext(Protocol[Activations]):
     """One batch, bound to the KV cache. It is passed through the model's forward pass."""
 
@@ -126,18 +134,21 @@ class ForwardContext(Protocol[Activations]):
     def tokens(self) -> TokenIds: ...
 
     def rotate_and_store(self, layer: int, qkv: Activations) -> Activations:
-        """Apply RoPE to queries and keys, write keys and values to their slots, and return the queries."""
+        """Apply RoPE to queries and keys, write keys and values to their slots, and return the queries.
+
+        It applies the shape's `query_scale` too. A layer that shares KV has only queries to rotate, and only
+        those of the rows that need logits.
+        """
 
     def logits_rows(self, rows: Activations) -> Activations:
         """Select the rows that need logits."""
 
     @property
-    def attend(self) -> Callable[[int, Activations], Activations]:
-        """(layer, queries) -> causal paged attention over the stored keys and values."""
+    def attend(self) -> Attend[Activations]: ...
 
     @property
-    def attend_logits_rows(self) -> Callable[[int, Activations], Activations]:
-        """The same, for the queries that `logits_rows` selects."""
+    def attend_logits_rows(self) -> Attend[Activations]:
+        """For the queries that `logits_rows` selects."""
 
 
 @runtime_checkable
@@ -196,7 +207,7 @@ class Kernels(Protocol[Activations]):
         """(x, residual) -> residual + norm(x). It may overwrite the residual."""
 
     def qk_norm(self, norm: NormWeights) -> Op[Activations]:
-        """Normalize each query and key head of qkv in place. The weight is [those heads, head size]."""
+        """Normalize the first heads of qkv in place. The weight is [those heads, head size]."""
 
     def moe(
         self,
@@ -213,6 +224,12 @@ class Kernels(Protocol[Activations]):
 
     def recurrence(self, weights: RecurrentWeights) -> Callable[[Activations, LayerState], Activations]:
         """(projected, state) -> all of a recurrent layer between its two projections (`recurrence.py`)."""
+
+    def constant(self, vector: torch.Tensor) -> Activations:
+        """A copy in float32, in the backend's own memory."""
+
+    def embedding(self, table: torch.Tensor) -> Callable[[TokenIds], Activations]:
+        """tokens -> their rows of the table"""
 
     def vocabulary(
         self, embedding: torch.Tensor, head: LinearWeights | None, norm: NormWeights

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from longreach_engine.config import PAGE_SIZE, ModelShape
-from longreach_engine.kernels.attention_options import AttentionOptions, attention_options
+from longreach_engine.kernels.attention_options import AttentionOptions, attention_options, query_scales
 from longreach_engine.kernels.batch import AttentionMetadata, Batch
 from longreach_engine.kernels.hybrid import HybridKVCache
 from longreach_engine.kernels.interface import (
@@ -77,6 +77,11 @@ def merge(first: AttentionState, second: AttentionState) -> AttentionState:
     second_share = torch.sigmoid(second.lse - first.lse).masked_fill(second.lse.isneginf(), 0)
     out = torch.lerp(first.out, second.out, second_share)
     return AttentionState(out, torch.logaddexp(first.lse, second.lse))
+
+
+def with_sinks(state: AttentionState, sinks: Tensor | np.ndarray | None) -> Tensor:
+    """The output, [rows, heads, head size], once each head's sink has taken its share of the softmax."""
+    return state.out if sinks is None else state.out * (state.lse - torch.as_tensor(sinks)[:, None]).sigmoid()
 
 
 def _apply_rope(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -194,6 +199,7 @@ class _ForwardContext:
         self._logits_indices = torch.from_numpy(batch.logits_indices)
         self._slots = torch.from_numpy(batch.slots).long()
         self._cos, self._sin = torch.from_numpy(batch.cos), torch.from_numpy(batch.sin)
+        self._query_scales = query_scales(cache.shape, batch.attention)
         self.tokens = torch.from_numpy(batch.tokens)
         self.attend = partial(self._attend, batch.attention)
         self.attend_logits_rows = partial(self._attend, batch.logits_attention())
@@ -201,20 +207,25 @@ class _ForwardContext:
     def rotate_and_store(self, layer: int, qkv: Tensor) -> Tensor:
         shape, stored = self._cache.shape, self._cache.layers[layer]
         heads = qkv.unflatten(1, (-1, shape.head_size))
+        kind = shape.kind(layer)
+        cos, sin = self._cos[kind.rope], self._sin[kind.rope]
+        if kind.kv_layer is not None:
+            return _apply_rope(heads, self.logits_rows(cos), self.logits_rows(sin)).flatten(1)
         queries, keys, values = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
-        rope = shape.kind(layer).rope
-        cos, sin = self._cos[rope], self._sin[rope]
         kv = torch.stack([_apply_rope(keys, cos, sin), values])
         for target, part in zip(stored, _quantize_heads(kv) if len(stored) == 2 else [kv], strict=True):
             target[:, self._slots // PAGE_SIZE, self._slots % PAGE_SIZE] = part
-        return _apply_rope(queries, cos, sin).flatten(1)
+        queries = _apply_rope(queries, cos, sin).flatten(1)
+        return queries if self._query_scales is None else queries.mul_(torch.from_numpy(self._query_scales))
 
     def logits_rows(self, rows: Tensor) -> Tensor:
         return rows[self._logits_indices]
 
-    def _attend(self, metadata: AttentionMetadata, layer: int, queries: Tensor) -> Tensor:
+    def _attend(
+        self, metadata: AttentionMetadata, layer: int, queries: Tensor, sinks: Tensor | None = None
+    ) -> Tensor:
         state = self._cache.shard_attention(metadata, UNSHARDED)(layer, queries, None)
-        return state.out.flatten(1).to(queries.dtype)
+        return with_sinks(state, sinks).flatten(1).to(queries.dtype)
 
 
 class TorchLayers:
@@ -261,6 +272,12 @@ class TorchLayers:
             return qkv
 
         return forward
+
+    def constant(self, vector: Tensor) -> Tensor:
+        return vector.to(self._device, torch.float32, copy=True)
+
+    def embedding(self, table: Tensor) -> Op[Tensor]:
+        return self._keep(table).__getitem__
 
     def vocabulary(
         self, embedding: Tensor, head: LinearWeights | None, norm: NormWeights

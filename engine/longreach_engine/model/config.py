@@ -1,6 +1,8 @@
 """A checkpoint's hyperparameters, in the form that every family shares."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from typing import Any
 
 from longreach_engine.config import ModelShape
 from longreach_engine.kernels.interface import Activation
@@ -20,6 +22,13 @@ class ModelConfig:
     embedding_scale: float
     logit_scale: float
     eos_tokens: frozenset[int]
+    attention_sinks: bool = False  # whether each head has a learned score that joins its softmax
+    logit_soft_cap: float | None = None  # logits become cap * tanh(logits / cap)
+    conv_bias: bool = False  # these two are of recurrent layers
+    dt_limits: tuple[float, float] = (0.0, math.inf)
     # The settings that are read differently than transformers reads them, and their values here.
     corrections: tuple[tuple[str, float | str], ...] = ()
     ignored_keys: tuple[str, ...] = ()  # of config.json, which transformers does not read either
+
+    def with_shape(self, **changes: Any) -> "ModelConfig":
+        return replace(self, shape=replace(self.shape, **changes))

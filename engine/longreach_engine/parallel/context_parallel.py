@@ -21,7 +21,7 @@ from torch import Tensor
 from longreach_engine.config import PAGE_SIZE, ModelShape
 from longreach_engine.kernels.batch import AttentionMetadata, Batch
 from longreach_engine.kernels.interface import AttentionState, KVShard, ShardableKVCache
-from longreach_engine.kernels.reference import merge
+from longreach_engine.kernels.reference import merge, with_sinks
 from longreach_engine.plan import Chunk
 from longreach_engine.system.process_groups import ProcessGroup
 
@@ -82,11 +82,11 @@ class ContextParallelForward:
         local_index = own_rows.cumsum() - 1
         self._own_logits_indices = local_index[batch.logits_indices[self._logits_owners == group.rank]]
 
-    def attend(self, layer: int, queries: Any) -> Any:
-        return self._run(self._attend, layer, queries)
+    def attend(self, layer: int, queries: Any, sinks: Any = None) -> Any:
+        return self._run(self._attend, layer, queries, sinks)
 
-    def attend_logits_rows(self, layer: int, queries: Any) -> Any:
-        return self._run(self._attend_logits_rows, layer, queries)
+    def attend_logits_rows(self, layer: int, queries: Any, sinks: Any = None) -> Any:
+        return self._run(self._attend_logits_rows, layer, queries, sinks)
 
     def logits_rows(self, rows: Any) -> Any:
         """Gather them on rank 0, in the batch's order. The other ranks are left with no rows."""
@@ -101,9 +101,9 @@ class ContextParallelForward:
         by_owner = torch.cat([theirs.get(rank, own) for rank in range(group.size)])
         return _to_activations(by_owner[self._logits_owners.argsort(kind="stable").argsort()], rows)
 
-    def _run(self, attend: _Attend, layer: int, rows: Any) -> Any:
+    def _run(self, attend: _Attend, layer: int, rows: Any, sinks: Any) -> Any:
         queries = torch.as_tensor(rows)[:, : self._shape.heads * self._shape.head_size].contiguous()
-        return _to_activations(attend(layer, queries).out.flatten(1), rows)
+        return _to_activations(with_sinks(attend(layer, queries), sinks).flatten(1), rows)
 
     def _pass_kv(self, own_blocks: AttentionMetadata, pages: np.ndarray) -> _Attend:
         """KV shards go round the ring. Each is sent on to the next rank while this one attends to it."""

@@ -11,20 +11,45 @@ from longreach_engine.errors import StartupError
 
 def shard_shape(shape: ModelShape, ranks: int) -> ModelShape:
     """What one rank computes. Logits are all-gathered, so the vocabulary stays whole."""
-    moe = shape.moe
-    sizes = {"key-value heads": shape.kv_heads, "MLP units": shape.intermediate_size}
-    if moe:
-        sizes["units in an expert"] = moe.intermediate_size
-    for name, size in sizes.items():
+
+    def share(size: int, name: str) -> int:
         if size % ranks:
+            alternative = "" if context_parallel_obstacle(shape) else ", or use --context-parallel"
             raise StartupError(
                 f"--tensor-parallel {ranks} does not divide the model's {size} {name}. "
-                "Choose a number that does, or use --context-parallel."
+                f"Choose a number that does{alternative}."
             )
+        return size // ranks
+
+    moe, recurrent = shape.moe, shape.recurrent
+    if recurrent:
+        share(recurrent.key_heads, "key heads of a recurrent layer")
     return replace(
         shape,
         heads=shape.heads // ranks,
-        kv_heads=shape.kv_heads // ranks,
+        kv_heads=share(shape.kv_heads, "key-value heads"),
+        kinds=tuple(
+            replace(kind, kv_heads=kind.kv_heads and share(kind.kv_heads, "key-value heads"))
+            for kind in shape.kinds
+        ),
         intermediate_size=shape.intermediate_size // ranks,
-        moe=moe and replace(moe, intermediate_size=moe.intermediate_size // ranks),
+        mlp_sizes=tuple(share(shape.mlp_size(layer), "MLP units") for layer in range(shape.layers)),
+        moe=moe
+        and replace(
+            moe,
+            intermediate_size=share(moe.intermediate_size, "units in an expert"),
+            shared_size=moe.num_shared * moe.intermediate_size // ranks,
+        ),
+        recurrent=recurrent and recurrent.shard(ranks),
     )
+
+
+def context_parallel_obstacle(shape: ModelShape) -> str | None:
+    """What a model has that leaves tensor parallelism as the only way to spread it over ranks."""
+    obstacles = {
+        "recurrent layers": any(kind.mixer == "recurrent" for kind in shape.kinds),
+        "layers without attention": any(kind.mixer == "none" for kind in shape.kinds),
+        "layers that share KV": any(kind.kv_layer is not None for kind in shape.kinds),
+        "layers whose heads differ": any(kind.kv_heads or kind.head_size for kind in shape.kinds),
+    }
+    return next((name for name, is_present in obstacles.items() if is_present), None)

@@ -105,6 +105,15 @@ def _longrope(unscaled: RopeConfig, parameters: RopeParameters) -> RopeConfig:
     )
 
 
+def _proportional(unscaled: RopeConfig, parameters: RopeParameters) -> RopeConfig:
+    """The frequencies of a whole head, of which only the highest are kept. The other pairs do not turn."""
+    pairs, fraction = len(unscaled.frequencies), parameters.get("partial_rotary_factor", 1)
+    if not 0 < fraction <= 1:
+        raise StartupError(f"The checkpoint's partial_rotary_factor is {fraction}; it must be in (0, 1].")
+    frequencies = np.where(np.arange(pairs) < int(fraction * pairs), unscaled.frequencies, 0)
+    return _linear(replace(unscaled, frequencies=frequencies), {"factor": parameters.get("factor", 1)})
+
+
 _COMMON = {"rope_type", "type", "rope_theta", "original_max_position_embeddings", "partial_rotary_factor"}
 _YARN = {"factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"}
 # For each `rope_type`: how it scales, and the parameters that it takes besides the common ones.
@@ -114,6 +123,7 @@ _ROPE_TYPES: dict[str, tuple[Callable[[RopeConfig, RopeParameters], RopeConfig],
     "linear": (_linear, {"factor"}),
     "llama3": (_llama3, {"factor", "low_freq_factor", "high_freq_factor"}),
     "longrope": (_longrope, {"factor", "attention_factor", "long_factor", "short_factor"}),
+    "proportional": (_proportional, {"factor"}),
     "yarn": (_yarn, _YARN | {"finetuned"}),  # `finetuned` only describes the checkpoint
 }
 
@@ -131,7 +141,8 @@ def read_rope_config(parameters: RopeParameters, head_size: int, max_positions: 
     for name in ("max_position_embeddings", "original_max_position_embeddings", "rope_theta", "factor"):
         if values.get(name) is not None and not 0 < values[name] < math.inf:
             raise StartupError(f"The checkpoint's {name} is {values[name]}; it must be above 0.")
-    width = int(head_size * (parameters.get("partial_rotary_factor") or 1))
+    fraction = 1 if rope_type == "proportional" else parameters.get("partial_rotary_factor") or 1
+    width = int(head_size * fraction)
     if width % 2 or not 0 < width <= head_size:
         raise StartupError(
             f"The head size and partial_rotary_factor give RoPE {width} of {head_size} dimensions; "

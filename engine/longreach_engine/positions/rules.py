@@ -5,11 +5,20 @@ from dataclasses import replace
 import numpy as np
 
 from longreach_engine.config import EngineConfig
+from longreach_engine.errors import StartupError
 from longreach_engine.positions.rope_config import RopeConfig, interpolate, yarn_mscale, yarn_ramp
 from longreach_engine.positions.tiers import SHORT_TIER, Tiers
 
 
 def choose_tiers(config: EngineConfig, rope: RopeConfig) -> Tiers:
+    if not len(rope.frequencies):  # every tier would recompute the same KV
+        if config.rope not in (EngineConfig.rope, "none") or config.rope_factor:
+            flag = "--rope-factor" if config.rope_factor else f"--rope {config.rope}"
+            raise StartupError(
+                f"This model has no RoPE, so {flag} has no use; drop it. "
+                "--max-context alone raises the limit."
+            )
+        return Tiers(rope.window, "none", 1.0)
     match config.rope:
         case "dynamic-ntk":
             default_factor = rope.dynamic_factor or 2.0

@@ -22,7 +22,7 @@ from longreach_engine.model.config import ModelConfig
 from longreach_engine.model.decoder import Decoder, load_decoder
 from longreach_engine.model.loader import WeightLoader
 from longreach_engine.model.weights import Weights
-from longreach_engine.parallel.tensor_parallel import shard_shape
+from longreach_engine.parallel.tensor_parallel import context_parallel_obstacle, shard_shape
 from longreach_engine.positions.rotary_embedding import RotaryEmbedding
 from longreach_engine.positions.rules import choose_tiers
 from longreach_engine.startup.backend import choose_backend
@@ -79,7 +79,7 @@ def build_model(
     checkpoint = CheckpointInfo((adapter.folder, folder) if adapter else (folder,), model.shape.vocab_size)
     tiers = choose_tiers(config, model.rope_configs[0])
     limit = config.max_context or tiers.default_limit
-    shape = shard_shape(model.shape.within(limit), config.tensor_parallel)
+    shape = _rank_shape(config, model.shape.within(limit))
     threads = config.threads or max(host.usable_cores() // parallel.local_ranks, 1)
     backend = choose_backend(config, shape, threads)
     max_positions = max(
@@ -141,6 +141,16 @@ def build_model(
         async_scheduling=backend.async_scheduling,
     )
     return LoadedModel(info, shape, backend, decoder, runner, _digest(weights, model))
+
+
+def _rank_shape(config: EngineConfig, shape: ModelShape) -> ModelShape:
+    if config.context_parallel > 1:
+        if obstacle := context_parallel_obstacle(shape):
+            raise StartupError(
+                f"--context-parallel cannot run a model with {obstacle}. Use --tensor-parallel."
+            )
+        shape = replace(shape, keeps_all_kv=True)
+    return shard_shape(shape, config.tensor_parallel)
 
 
 def _warn_of_unused_parts(config: EngineConfig, folder: Path, model: ModelConfig) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from longreach_engine.model.config import ModelConfig
-from longreach_engine.model.decoder import load_block
+from longreach_engine.model.decoder import load_blocks
 from longreach_engine.model.loader import WeightLoader
 from longreach_engine.model.weights import EMBEDDING, FINAL_NORM, HEAD, Shapes
 
@@ -47,7 +47,5 @@ def weight_shapes(model: ModelConfig) -> Shapes:
         {EMBEDDING: vocabulary, HEAD: vocabulary, f"{FINAL_NORM}.weight": (shape.hidden_size,)}
     )
     kernels: Any = _NoKernels()
-    loader = WeightLoader(model, weights, kernels)
-    for layer in range(shape.layers):
-        load_block(loader, layer)
+    list(load_blocks(WeightLoader(model, weights, kernels)))
     return weights.shapes

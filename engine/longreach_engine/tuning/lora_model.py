@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor
 from torch.nn import functional
 
+from longreach_engine.errors import StartupError
 from longreach_engine.model.config import ModelConfig
 from longreach_engine.positions.extension import ContextExtension
 from longreach_engine.positions.rope_config import RopeConfig
@@ -19,6 +20,13 @@ SHIFTED_ATTENTION = "longreach_shifted"  # its name as an `attn_implementation`
 _LOSS_CHUNK_TOKENS = 512  # the logits of a whole sequence would be larger than the model
 
 transformers.AttentionInterface.register(SHIFTED_ATTENTION, shifted_attention)
+
+
+def check_trainable(config: ModelConfig) -> None:
+    if not len(config.rope_configs[0].frequencies):
+        raise StartupError(f"Fine-tuning extends a model's RoPE, and {config.model_type} has none.")
+    if config.attention_sinks:
+        raise StartupError(f"Fine-tuning does not support the attention sinks of {config.model_type}.")
 
 
 class LoraModel:
@@ -33,11 +41,19 @@ class LoraModel:
         device: str,
         dtype: torch.dtype,
     ) -> None:
-        base: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        # transformers lists mistral3 only as a multimodal model.
+        is_causal_lm = (
+            type(transformers.AutoConfig.from_pretrained(folder)) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        )
+        auto_class = (
+            transformers.AutoModelForCausalLM if is_causal_lm else transformers.AutoModelForImageTextToText
+        )
+        base: Any = auto_class.from_pretrained(
             folder, dtype=dtype, attn_implementation=SHIFTED_ATTENTION, weights_only=True
         )
         self._decoder, self._lm_head = base.get_decoder(), base.get_output_embeddings()
         self._logit_scale, self._device, self._dtype = config.logit_scale, device, dtype
+        self._soft_cap = config.logit_soft_cap
         _set_rope(self._decoder.rotary_emb, extension.apply(config.rope_configs[0]))
         base.activation_checkpointing_enable({"use_reentrant": False})
 
@@ -71,8 +87,10 @@ class LoraModel:
         )
         for chunk, chunk_targets in chunks:
             chunk.requires_grad_(training)
-            logits = self._lm_head((chunk * self._logit_scale).to(self._dtype))
-            loss = functional.cross_entropy(logits.float(), chunk_targets, reduction="sum") / len(hidden)
+            logits = self._lm_head((chunk * self._logit_scale).to(self._dtype)).float()
+            if self._soft_cap:
+                logits = (logits / self._soft_cap).tanh() * self._soft_cap
+            loss = functional.cross_entropy(logits, chunk_targets, reduction="sum") / len(hidden)
             total += loss.item()
             if training:
                 hidden_gradients += torch.autograd.grad(loss, chunk)

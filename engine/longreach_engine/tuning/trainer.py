@@ -21,7 +21,7 @@ from longreach_engine.model.checkpoint.download import download_weights
 from longreach_engine.positions.extension import RECORD, ContextExtension
 from longreach_engine.system import host
 from longreach_engine.system.device import choose_device
-from longreach_engine.tuning.lora_model import LoraModel
+from longreach_engine.tuning.lora_model import LoraModel, check_trainable
 from longreach_engine.tuning.recipe import LossReport, Recipe
 from longreach_engine.tuning.resume import ResumeFile, TrainingState
 
@@ -44,6 +44,7 @@ class Trainer:
         saved = self._resume_file.load()  # before the slow work, since it may be refused
 
         config = read_model_config(model_folder)
+        check_trainable(config)
         window = config.rope_configs[0].window
         self.extension = ContextExtension(
             recipe.rope, rope_factor=max(recipe.context / window, 1.0), window=max(recipe.context, window)

@@ -13,7 +13,6 @@ whether one task covers its context, split-K gives each segment to another threa
 share its tile.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +29,7 @@ from longreach_engine.kernels.cpu.pages import MAX_HEAD_SIZE, Page, dequantize_p
 from longreach_engine.kernels.cpu.rope import apply_rope
 from longreach_engine.kernels.cpu.softmax import (
     EMPTY_LSE,
+    LOG2_E,
     OnlineSoftmax,
     RowStates,
     finish_softmax,
@@ -52,7 +52,6 @@ from longreach_engine.kernels.cpu.vectors import (
     store_bfloat16,
 )
 
-_LOG2_E = math.log2(math.e)
 _NOT_LOADED = -1  # as a page shift
 
 # Sizes of arrays on the stack
@@ -115,7 +114,7 @@ def _load_queries(tile: _QueryTile, options: AttentionOptions, first_key: int) -
     size, block = tile.head_size, options.grouped_block
     query = stack_array(MAX_HEAD_SIZE, np.float32)
     for row in range(tile.rows):
-        shift, scale = 0, options.softmax_scale * _LOG2_E
+        shift, scale = 0, options.softmax_scale * LOG2_E
         if block:
             query_block = tile.positions[row] // block
             shift = options.page_shifts[query_block, first_key // block]

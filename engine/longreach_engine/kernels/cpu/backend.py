@@ -37,6 +37,8 @@ def unsupported_reason(shape: ModelShape) -> str | None:
         return f"the head size, {shape.head_size}, is over {MAX_HEAD_SIZE}"
     widths = {
         "head size": shape.head_size,
+        "other head size": max((kind.head_size or 0 for kind in shape.kinds), default=0),
+        "size of a per-layer embedding": shape.per_layer_input_size,
         "hidden size": shape.hidden_size,
         "MLP size": max(map(shape.mlp_size, range(shape.layers)), key=lambda size: size % LANES),
         "experts' size": shape.moe.intermediate_size if shape.moe else 0,
@@ -89,23 +91,30 @@ class NumbaKernels:
 
         return forward
 
+    def constant(self, vector: torch.Tensor) -> Floats:
+        return np.array(vector.float().numpy(), np.float32)
+
+    def embedding(self, table: torch.Tensor) -> Callable[[Ints], Floats]:
+        stored = self._arena.allocate(*table.shape)
+        torch.from_numpy(stored).view(torch.bfloat16).copy_(table)
+
+        def embed(tokens: Ints) -> Floats:
+            # A bfloat16 is the upper half of a float32.
+            rows: Floats = np.left_shift(stored[tokens], 16, dtype=np.uint32).view(np.float32)
+            return rows
+
+        return embed
+
     def vocabulary(
         self, embedding: torch.Tensor, head: LinearWeights | None, norm: NormWeights
     ) -> VocabularyOps[Floats]:
         vocab_size = len(embedding)
         lm_head = self._pack([head or LinearWeights(embedding)], norm, STORE)
-        table = self._arena.allocate(*embedding.shape)
-        torch.from_numpy(table).view(torch.bfloat16).copy_(embedding)
-
-        def embed(tokens: Ints) -> Floats:
-            # A bfloat16 is the upper half of a float32.
-            rows: Floats = np.left_shift(table[tokens], 16, dtype=np.uint32).view(np.float32)
-            return rows
 
         def logits(hidden: Floats) -> torch.Tensor:
             return torch.from_numpy(lm_head.forward(hidden)[:, :vocab_size])
 
-        return VocabularyOps(embed, logits)
+        return VocabularyOps(self.embedding(embedding), logits)
 
     def recurrence(self, weights: RecurrentWeights) -> Callable[[Floats, LayerState], Floats]:
         forward = reference_recurrence(weights)

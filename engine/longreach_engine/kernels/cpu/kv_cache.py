@@ -7,12 +7,13 @@ import numpy as np
 import torch
 
 from longreach_engine.config import PAGE_SIZE, ModelShape
-from longreach_engine.kernels.attention_options import attention_options
+from longreach_engine.kernels.attention_options import attention_options, query_scales
 from longreach_engine.kernels.batch import AttentionMetadata, Batch
 from longreach_engine.kernels.cpu.attention import paged_attention
-from longreach_engine.kernels.cpu.kv_write import rotate_and_store
+from longreach_engine.kernels.cpu.kv_write import rotate_and_store, rotate_queries
 from longreach_engine.kernels.cpu.memory import BFloats, Floats, fault_in
 from longreach_engine.kernels.cpu.pages import RUN_PAGES, ArrayPages
+from longreach_engine.kernels.cpu.softmax import apply_sinks
 from longreach_engine.kernels.cpu.tasks import plan_attention
 from longreach_engine.kernels.interface import UNSHARDED, AttentionState, KVShard, ShardAttention
 from longreach_engine.positions.grouped import GroupedPositions
@@ -79,10 +80,12 @@ class _PlannedAttention:
         self._lse = plan.lse
         self._width = cache.shape.heads * cache.shape.head_size
 
-    def attend(self, layer: int, qkv: Floats) -> Floats:
+    def attend(self, layer: int, qkv: Floats, sinks: Floats | None = None) -> Floats:
         cache = self._cache
         out = np.empty((len(qkv), self._width), np.float32)
         paged_attention(qkv, cache.layers[layer], cache.layer_options[layer], self._plan, out, cache.threads)
+        if sinks is not None:
+            apply_sinks(out, self._lse, sinks)
         return out
 
     def attend_shard(
@@ -102,14 +105,22 @@ class _ForwardContext:
         self._cache = cache
         self._batch = batch
         self._cos_sin = list(zip(batch.cos, batch.sin, strict=True))  # for each RoPE config
+        self._query_scales = query_scales(cache.shape, batch.attention)
         self.tokens = batch.tokens
         self.attend = self.attend_logits_rows = _PlannedAttention(cache, batch.attention, UNSHARDED).attend
         if len(batch.logits_indices) < len(batch.tokens):
             self.attend_logits_rows = _PlannedAttention(cache, batch.logits_attention(), UNSHARDED).attend
 
     def rotate_and_store(self, layer: int, qkv: Floats) -> Floats:
-        cos, sin = self._cos_sin[self._cache.shape.kind(layer).rope]
+        shape = self._cache.shape
+        kind = shape.kind(layer)
+        cos, sin = self._cos_sin[kind.rope]
+        if kind.kv_layer is not None:
+            rotate_queries(qkv, self.logits_rows(cos), self.logits_rows(sin))
+            return qkv
         rotate_and_store(qkv, cos, sin, self._batch.slots, self._cache.layers[layer])
+        if self._query_scales is not None:
+            qkv[:, : shape.heads * shape.head_size] *= self._query_scales
         return qkv
 
     def logits_rows(self, rows: Floats) -> Floats:

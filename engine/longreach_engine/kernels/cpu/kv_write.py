@@ -122,3 +122,12 @@ def rotate_and_store(qkv: Floats, cos: Floats, sin: Floats, slots: Ints, kv: BFl
     else:
         for row in prange(len(qkv)):
             _store_token(qkv, cos, sin, slots, kv, as_int(row))
+
+
+@kernel
+def rotate_queries(queries: Floats, cos: Floats, sin: Floats) -> None:
+    """In place, for a layer that stores no KV."""
+    half = cos.shape[1]
+    for row in prange(len(queries)):
+        for first in range(0, queries.shape[1], 2 * half):
+            apply_rope(address(queries[row]) + first, address(cos[row]), address(sin[row]), half)

@@ -30,7 +30,7 @@ from longreach_engine.kernels.cpu.vectors import (
     store_bfloat16_x2,
 )
 
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 512
 RUN_PAGES = 16
 
 _SCALES_BYTES = 2 * PAGE_SIZE * 4  # of an int8 page's keys and values together

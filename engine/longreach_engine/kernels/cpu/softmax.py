@@ -4,16 +4,20 @@ Scores and log-sum-exps (LSEs) are in base 2. Rescaling is lazy: a row's `row_ma
 probabilities grow too large, since any offset that keeps them finite gives the same softmax.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
+from numba import prange
 
 from longreach_engine.config import PAGE_SIZE
-from longreach_engine.kernels.cpu.compiler import routine
+from longreach_engine.kernels.cpu.compiler import kernel, routine
 from longreach_engine.kernels.cpu.instructions import LANES
+from longreach_engine.kernels.cpu.memory import Floats
 from longreach_engine.kernels.cpu.vectors import (
     Pointer,
     Vector,
+    address,
     any_above,
     as_float,
     exp2,
@@ -27,6 +31,7 @@ from longreach_engine.kernels.cpu.vectors import (
 )
 
 EMPTY_LSE = -1e30  # the LSE of no keys; it is finite, so that the difference of two is not NaN
+LOG2_E = math.log2(math.e)
 _RESCALE_THRESHOLD = 2.0**32
 
 
@@ -129,3 +134,18 @@ def finish_softmax(softmax: OnlineSoftmax, rows: int, states: RowStates) -> None
         lse = as_float(softmax.row_max[row] + np.log2(total))
         state = RowStates(states.out + row * size, states.lse + row)
         merge_state(state, softmax.accumulator + row * size, as_float(1 / total), lse, size)
+
+
+@kernel
+def apply_sinks(out: Floats, lse: Floats, sinks: Floats) -> None:
+    """Scale each head of `out` to the share of the softmax that its sink leaves to the keys.
+
+    out: [tokens][heads][head size]; lse: [tokens][heads]; sinks: [heads], as natural logarithms.
+    """
+    size = out.shape[1] // len(sinks)
+    for token in prange(len(out)):
+        for head in range(len(sinks)):
+            share = as_float(1 / (1 + np.exp2(sinks[head] * LOG2_E - lse[token, head])))
+            values = address(out[token]) + head * size
+            for i in range(0, size, LANES):
+                store(values + i, load(values + i) * share)

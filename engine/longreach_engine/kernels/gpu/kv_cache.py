@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from longreach_engine.config import FULL_ATTENTION, ModelShape
+from longreach_engine.errors import StartupError
 from longreach_engine.kernels.attention_options import attention_options
 from longreach_engine.kernels.batch import AttentionMetadata, Batch
 from longreach_engine.kernels.gpu.attention import AttentionLaunch, as_kernel_argument
@@ -21,7 +22,7 @@ from longreach_engine.kernels.gpu.shared_prefix import plan_cascade
 from longreach_engine.kernels.gpu.split_k import Ints, max_partials, plan_split_k
 from longreach_engine.kernels.gpu.tiles import AttentionTiles
 from longreach_engine.kernels.gpu.transfer import upload
-from longreach_engine.kernels.interface import UNSHARDED, AttentionState, KVShard, ShardAttention
+from longreach_engine.kernels.interface import UNSHARDED, Attend, AttentionState, KVShard, ShardAttention
 from longreach_engine.kernels.tensor_pages import TensorPages
 from longreach_engine.positions.grouped import GroupedPositions
 
@@ -31,8 +32,8 @@ class TritonForwardContext:
     tokens: Tensor
     rotate_and_store: Callable[[int, Tensor], Tensor]
     logits_rows: Callable[[Tensor], Tensor]
-    attend: Callable[[int, Tensor], Tensor]
-    attend_logits_rows: Callable[[int, Tensor], Tensor]
+    attend: Attend[Tensor]
+    attend_logits_rows: Attend[Tensor]
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,9 @@ class TritonKVCache:
         ]
         return _AttentionPlan(launches, library_chunks, partial_starts, plan.partial_starts), uploaded
 
-    def _attend(self, plan: _AttentionPlan, layer: int, qkv: Tensor) -> Tensor:
+    def _attend(self, plan: _AttentionPlan, layer: int, qkv: Tensor, sinks: Tensor | None = None) -> Tensor:
+        if sinks is not None or self.shape.query_scale:
+            raise StartupError("The Triton kernels lack attention sinks and query scales. Use --device cpu.")
         out = qkv.new_empty(len(qkv), self.shape.heads * self.shape.head_size)
         self._fill_partials(plan, layer, qkv, self._layers[layer])
         merge_partials(self._partials, plan.partial_starts, out, None, self.shape)

@@ -5,10 +5,9 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import transformers
 
-from longreach_engine.config import FULL_ATTENTION, LayerKind, ModelShape
+from longreach_engine.config import ModelShape
 from longreach_engine.errors import StartupError
 from longreach_engine.model.checkpoint.known_settings import (
     ACTIVATIONS,
@@ -16,14 +15,12 @@ from longreach_engine.model.checkpoint.known_settings import (
     ignored_keys,
     unsupported_keys,
 )
+from longreach_engine.model.checkpoint.layer_kinds import read_heads_by_type, read_layers
 from longreach_engine.model.checkpoint.rope_settings import merge_rope_scaling, plain_attention_window
 from longreach_engine.model.config import ModelConfig
-from longreach_engine.model.families import FAMILIES, Family
-from longreach_engine.moe_config import MoEConfig
-from longreach_engine.positions.rope_config import RopeConfig, read_rope_config
+from longreach_engine.model.families import FAMILIES, MULTIMODAL
+from longreach_engine.model.families.family import Family, HFConfig, positive
 from longreach_engine.system.jsonfile import read_json
-
-HFConfig = dict[str, Any]  # settings under transformers' names
 
 _SHAPE_FIELDS = {  # transformers' name, and `ModelShape`'s
     "num_hidden_layers": "layers",
@@ -54,7 +51,7 @@ def read_model_config(folder: Path, rope_base: float | None = None) -> ModelConf
     if model_type not in FAMILIES:
         raise StartupError(
             f"{path} has model_type = {saved.get('model_type')!r}, which is not supported. "
-            f"Longreach runs {', '.join(FAMILIES)} and gemma3."
+            f"Longreach runs {', '.join([*FAMILIES, *MULTIMODAL])}."
         )
     family = FAMILIES[model_type]
     config_class = getattr(transformers, family.config_class)
@@ -69,8 +66,7 @@ def read_model_config(folder: Path, rope_base: float | None = None) -> ModelConf
     try:
         saved, corrections = merge_rope_scaling(saved, config_class.default_theta, rope_base)
         parsed = config_class.from_dict(saved)  # fills in defaults, and normalizes older spellings
-        names = honoured_keys(family)
-        hf = {name: value for name in names if (value := getattr(parsed, name, None)) is not None}
+        hf = _read_settings(parsed, family)
         if window := plain_attention_window(saved, hf["max_position_embeddings"]):
             hf["plain_attention_window"] = corrections["window"] = window
         model = _model_config(model_type, hf, rope_base, read_eos_tokens(folder, hf, whole_file))
@@ -90,12 +86,22 @@ def _is_language_model(architectures: object) -> bool:
 
 def _text_config(saved: HFConfig) -> HFConfig:
     """Of a multimodal checkpoint, only the text model is served."""
-    if saved.get("model_type") != "gemma3":
+    if (text_type := MULTIMODAL.get(str(saved.get("model_type")))) is None:
         return saved
-    inherited = (
-        {"quantization_config": saved["quantization_config"]} if "quantization_config" in saved else {}
-    )
-    return {"model_type": "gemma3_text", **inherited, **(saved.get("text_config") or {})}
+    inherited = {
+        name: saved[name] for name in ("quantization_config", "tie_word_embeddings") if name in saved
+    }
+    text = {"model_type": text_type, **inherited, **(saved.get("text_config") or {})}
+    # The multimodal class ties its head by the outer setting, and the text class by the inner one.
+    return text | {"tie_word_embeddings": True} if saved.get("tie_word_embeddings") else text
+
+
+def _read_settings(parsed: Any, family: Family) -> HFConfig:
+    """The honoured settings that are not null, under Llama's names too."""
+    per_layer = read_heads_by_type(parsed) if "per_layer_config" in family.settings else {}
+    names = honoured_keys(family) - per_layer.keys() - {"per_layer_config"}
+    hf = {name: value for name in names if (value := getattr(parsed, name, None)) is not None}
+    return hf | per_layer | {name: hf[own_name] for name, own_name in family.aliases.items()}
 
 
 def _model_config(
@@ -103,26 +109,23 @@ def _model_config(
 ) -> ModelConfig:
     family = FAMILIES[model_type]
     for name in _POSITIVE:
-        if not 0 < hf.get(name, 1) < math.inf:
-            raise ValueError(f"{name} is {hf[name]}; it must be above 0.")
+        if name in hf:
+            positive(hf, family.aliases.get(name, name))
     hf.setdefault("head_dim", hf["hidden_size"] // hf["num_attention_heads"])
-    rope_configs, kinds = _attention_layers(family, hf, rope_base)
+    rope_configs, kinds = read_layers(family, hf, rope_base)
     query_scalar = hf.get("query_pre_attn_scalar")
     shape = ModelShape(
         **{ours: hf[name] for name, ours in _SHAPE_FIELDS.items()},
         tied=hf["tie_word_embeddings"],
         kinds=kinds,
-        moe=_moe_config(hf),
         custom_softmax_scale=query_scalar**-0.5 if query_scalar else hf.get("attention_multiplier"),
     )
-    if shape.heads % shape.kv_heads:
-        raise ValueError(f"{shape.heads} heads do not divide among {shape.kv_heads} key-value heads.")
 
     # Granite multiplies each part's output by `residual_multiplier`. Only RMSNorms read the residual
     # stream, and they ignore its scale, so dividing the embedding and epsilon instead is equivalent.
     residual = hf.get("residual_multiplier", 1)
     embedding = math.sqrt(shape.hidden_size) if family.scaled_embedding else hf.get("embedding_multiplier", 1)
-    return ModelConfig(
+    model = ModelConfig(
         model_type,
         shape,
         rope_configs,
@@ -135,60 +138,7 @@ def _model_config(
         logit_scale=1 / hf.get("logits_scaling", 1),
         eos_tokens=eos_tokens,
     )
-
-
-def _attention_layers(
-    family: Family, hf: HFConfig, rope_base: float | None
-) -> tuple[list[RopeConfig], tuple[LayerKind, ...]]:
-    """The main RoPE config and at most one other, and each layer's sliding window and RoPE config."""
-    layers, rope = hf["num_hidden_layers"], hf["rope_parameters"]
-
-    def read(parameters: HFConfig) -> RopeConfig:
-        if parameters.get("partial_rotary_factor") not in (None, 1) and not family.partial_rotary:
-            raise StartupError("The RoPE setting 'partial_rotary_factor' is not supported in this family.")
-        as_saved = read_rope_config(parameters, hf["head_dim"], hf["max_position_embeddings"])
-        if "plain_attention_window" not in hf:
-            return as_saved
-        # Only the windows shrink. The frequencies stay those of transformers.
-        plain = read_rope_config(parameters, hf["head_dim"], hf["plain_attention_window"])
-        return replace(as_saved, window=plain.window, original_window=plain.original_window)
-
-    slides = _sliding_layers(family, hf)
-    main = read(rope.get("full_attention", rope) | ({"rope_theta": rope_base} if rope_base else {}))
-    if "sliding_attention" in rope:
-        other, uses_other = read(rope["sliding_attention"]), slides
-    else:  # NoPE layers. In `no_rope_layers`, 1 means that a layer does use RoPE.
-        other = replace(main, frequencies=np.zeros(0))
-        uses_other = [not uses_rope for uses_rope in hf.get("no_rope_layers", [1] * layers)]
-    sliding_window = min(hf.get("sliding_window", FULL_ATTENTION), FULL_ATTENTION)
-    kinds = tuple(
-        LayerKind(sliding_window if slides[layer] else FULL_ATTENTION, rope=int(uses_other[layer]))
-        for layer in range(layers)
-    )
-    return [main, other] if any(uses_other) else [main], kinds
-
-
-def _sliding_layers(family: Family, hf: HFConfig) -> list[bool]:
-    sliding_window = hf.get("sliding_window", 0)
-    default = "sliding_attention" if sliding_window else "full_attention"
-    layer_types = hf.get("layer_types", [default] * hf["num_hidden_layers"])
-    allowed = {"full_attention", default} if family.mixed_layers else {default}
-    if unknown := set(layer_types) - allowed:
-        raise ValueError(
-            f"layer_types has {min(unknown)!r}, which is not supported "
-            f"with sliding_window = {sliding_window}."
-        )
-    return [layer_type == "sliding_attention" for layer_type in layer_types]
-
-
-def _moe_config(hf: HFConfig) -> MoEConfig | None:
-    if not (count := hf.get("num_experts")):
-        return None
-    step, top_k = hf["decoder_sparse_step"], hf["num_experts_per_tok"]
-    if top_k > count:
-        raise ValueError(f"num_experts_per_tok is {top_k}, but there are {count} experts.")
-    layers = frozenset(range(step - 1, hf["num_hidden_layers"], step)) - set(hf["mlp_only_layers"])
-    return MoEConfig(count, top_k, hf["moe_intermediate_size"], layers, hf["norm_topk_prob"])
+    return family.configure(hf, model) if family.configure else model
 
 
 def read_eos_tokens(folder: Path, *configs: HFConfig) -> frozenset[int]:

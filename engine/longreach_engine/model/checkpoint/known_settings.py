@@ -1,15 +1,16 @@
 """The keys of `config.json`. Each one that transformers reads is honoured, restricted or inert.
 
-A test holds these lists against transformers. A family's own keys are in its row of `families.py`.
+A test holds these lists against transformers. A family's own keys are in its `Family`.
 """
 
 from collections.abc import Mapping
 from typing import Any
 
 from longreach_engine.kernels.interface import Activation
-from longreach_engine.model.families import Family
+from longreach_engine.model.families.family import Family
 
-ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu"}
+_GATE_ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu"}
+ACTIVATIONS: dict[str, Activation] = {**_GATE_ACTIVATIONS, "relu2": "relu2"}
 
 _HONOURED = {
     *("model_type", "architectures", "transformers_weights", "eos_token_id", "tie_word_embeddings"),
@@ -31,11 +32,8 @@ _RESTRICTED: dict[str, tuple[object, ...]] = {
 }
 # The same, for keys that only some families have.
 _RESTRICTED_IN_FAMILY: dict[str, tuple[object, ...]] = {
-    "hidden_act": tuple(ACTIVATIONS),
-    "hidden_activation": tuple(ACTIVATIONS),
-    "attn_logit_softcapping": (),
-    "final_logit_softcapping": (),
-    "use_bidirectional_attention": (False,),
+    "hidden_act": tuple(_GATE_ACTIVATIONS),
+    "hidden_activation": tuple(_GATE_ACTIVATIONS),
 }
 INERT = {
     # Bookkeeping. The tokenizer supplies the tokens, and `--dtype` the type.
@@ -58,7 +56,7 @@ def honoured_keys(family: Family) -> set[str]:
 
 
 def known_keys(family: Family) -> set[str]:
-    return honoured_keys(family).union(_RESTRICTED, INERT)
+    return honoured_keys(family).union(_RESTRICTED, INERT, family.restricted, family.inert)
 
 
 def unsupported_keys(saved: Mapping[str, Any], family: Family, defaults: Mapping[str, Any]) -> list[str]:
@@ -67,6 +65,7 @@ def unsupported_keys(saved: Mapping[str, Any], family: Family, defaults: Mapping
     allowed: dict[str, tuple[object, ...]] = {name: (defaults[name],) for name in new_keys}
     allowed |= {name: values for name, values in _RESTRICTED.items() if name not in family.settings}
     allowed |= {name: values for name, values in _RESTRICTED_IN_FAMILY.items() if name in family.settings}
+    allowed |= family.restricted
     return sorted(name for name, values in allowed.items() if saved.get(name) not in (None, *values))
 
 

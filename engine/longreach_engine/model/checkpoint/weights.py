@@ -18,26 +18,37 @@ from longreach_engine.model.weights import EMBEDDING, HEAD
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 # A multimodal checkpoint keeps its text model under a prefix, beside a vision tower that is not served.
 _TEXT_PREFIX = re.compile(r"(?:^|(?<=^model\.))language_model\.")
-_BASE_MODEL_PART = re.compile(r"^(?=(embed_tokens|layers|norm)\.)")  # as `AutoModel` saves it
-_STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
+_BASE_MODEL_PART = re.compile(
+    r"^(?=(embed_tokens(_per_layer)?|layers|norm|per_layer_\w+)\.)"
+)  # as `AutoModel` saves it
+# Nemotron's own names for the decoder, its embedding and its final norm
+_NEMOTRON_NAMES = {
+    re.compile(r"^backbone\."): "model.",
+    re.compile(r"^(model\.)?embeddings\."): "model.embed_tokens.",
+    re.compile(r"^(model\.)?norm_f\."): "model.norm.",
+}
+_STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|up_proj|down_proj)")
 # Parts that give no logits, and buffers that are computed from the config.
 _IGNORED = re.compile(
-    r"^(model\.)?(vision_tower|multi_modal_projector|v_head)\.|(^|\.)rotary_emb(_local)?\.|\.position_ids$"
+    r"^(model\.)?(vision_tower|visual|audio_tower|multi_modal_projector|embed_(vision|audio)|mtp|v_head)\."
+    r"|(^|\.)rotary_emb(_local)?\.|\.position_ids$"
 )
 
 
 def text_model_name(stored_name: str) -> str:
     """The name that a tensor would have in a text-only checkpoint with an LM head."""
-    return _BASE_MODEL_PART.sub("model.", _TEXT_PREFIX.sub("", stored_name))
+    name = _TEXT_PREFIX.sub("", stored_name)
+    for pattern, replacement in _NEMOTRON_NAMES.items():
+        name = pattern.sub(replacement, name)
+    return _BASE_MODEL_PART.sub("model.", name)
 
 
 class FileWeights:
     def __init__(self, paths: list[Path], hashed: bool = False, tied: bool = False) -> None:
         """Hashing takes time, so `digest` covers the tensors only if `hashed` is set."""
         self._digests: dict[str, str] | None = {} if hashed else None
-        self._unread = dict(
-            part for path in paths for stored in list_tensors(path) for part in _unstack_experts(stored)
-        )
+        by_name = {text_model_name(stored.name): stored for path in paths for stored in list_tensors(path)}
+        self._unread = dict(part for name in by_name for part in _unstack_experts(name, by_name))
         if tied and HEAD in self._unread and EMBEDDING not in self._unread:  # either may be the one saved
             self._unread[EMBEDDING] = self._unread.pop(HEAD)
 
@@ -68,14 +79,16 @@ class FileWeights:
             )
 
 
-def _unstack_experts(stored: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
-    """transformers 5 can save a layer's experts as [expert, outputs, inputs], with gate above up."""
-    name = text_model_name(stored.name)
-    stacked = _STACKED_EXPERTS.fullmatch(name)
-    if not stacked or len(stored.shape) != 3:
+def _unstack_experts(name: str, by_name: dict[str, StoredTensor]) -> Iterator[tuple[str, StoredTensor]]:
+    """transformers 5 can save a layer's experts as [expert, outputs, inputs], with gate above up.
+
+    Those with stacked biases are gpt-oss's, which have a layout and a loader of their own.
+    """
+    stored, stacked = by_name[name], _STACKED_EXPERTS.fullmatch(name)
+    if not stacked or len(stored.shape) != 3 or f"{name}_bias" in by_name:
         yield name, stored
         return
-    projections = ("gate_proj", "up_proj") if stacked[2] == "gate_up_proj" else ("down_proj",)
+    projections = ("gate_proj", "up_proj") if stacked[2] == "gate_up_proj" else (stacked[2],)
     experts, outputs, inputs = stored.shape
 
     def read(expert: int, part: int) -> torch.Tensor:

@@ -39,11 +39,14 @@ class Embedding(Generic[Activations]):
 @dataclass(frozen=True)
 class LMHead(Generic[Activations]):
     shard_logits: Callable[[Activations], Tensor]  # with the final norm fused in
+    soft_cap: float | None
     vocab_size: int
     tp_group: ProcessGroup
 
     def forward(self, hidden: Activations) -> Tensor:
         own = self.shard_logits(hidden)
+        if self.soft_cap:
+            own = (own / self.soft_cap).tanh_().mul_(self.soft_cap)
         if self.tp_group.size == 1:
             return own
         logits = own.new_empty(len(hidden), self.vocab_size)
@@ -74,5 +77,5 @@ def load_embedding_and_head(
     )
     return (
         Embedding(ops.embed, config.embedding_scale, shape.vocab_size, group),
-        LMHead(ops.logits, shape.vocab_size, group),
+        LMHead(ops.logits, config.logit_soft_cap, shape.vocab_size, group),
     )

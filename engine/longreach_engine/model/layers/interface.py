@@ -7,7 +7,7 @@ from longreach_engine.model.loader import WeightLoader
 
 
 class Mixer(Protocol[Activations]):
-    """The part that mixes information between tokens, such as attention. It may keep state in the cache."""
+    """The part that mixes information between tokens, with state in the cache: attention or a recurrence."""
 
     def forward(
         self, hidden: Activations, context: ForwardContext[Activations], logits_rows_only: bool

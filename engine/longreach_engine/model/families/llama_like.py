@@ -1,17 +1,12 @@
-"""The model families. A row picks the parts of a block, and its defaults are Llama's.
+"""The families that differ from Llama by little more than a row."""
 
-A row holds only what `config.json` does not say, and the keys that the family has there. Biases, sliding
-windows, layers without RoPE, the experts' sizes and multipliers are read by `checkpoint/config.py`.
-"""
-
-from dataclasses import dataclass
-
+from longreach_engine.model.config import ModelConfig
+from longreach_engine.model.families.family import Family, HFConfig, expert_counts
 from longreach_engine.model.layers.attention import AttentionSpec
-from longreach_engine.model.layers.interface import FeedForwardSpec, MixerSpec
 from longreach_engine.model.layers.mlp import MLPSpec
 from longreach_engine.model.layers.moe import MoESpec
+from longreach_engine.moe_config import MoEConfig
 
-_LLAMA_ATTENTION, _LLAMA_MLP = AttentionSpec(), MLPSpec()
 _LLAMA_KEYS = ("hidden_act", "attention_bias", "mlp_bias")
 _QWEN_KEYS = ("hidden_act", "sliding_window", "use_sliding_window")
 _EXPERT_KEYS = (
@@ -20,17 +15,15 @@ _EXPERT_KEYS = (
 )
 
 
-@dataclass(frozen=True)
-class Family:
-    config_class: str  # its name in transformers
-    architectures: tuple[str, ...]
-    settings: tuple[str, ...]  # the keys of config.json that it reads, besides those of every family
-    mixer: MixerSpec = _LLAMA_ATTENTION
-    feed_forward: FeedForwardSpec = _LLAMA_MLP
-    partial_rotary: bool = False  # whether it honours `partial_rotary_factor`
-    mixed_layers: bool = True  # whether `layer_types` can exempt layers from its sliding window
-    norm_offset: float = 0.0  # added to each stored norm weight
-    scaled_embedding: bool = False  # whether embeddings are multiplied by sqrt(hidden size)
+def _configure_qwen3_moe(hf: HFConfig, model: ModelConfig) -> ModelConfig:
+    if not hf.get("num_experts"):
+        return model
+    step = hf["decoder_sparse_step"]
+    layers = frozenset(range(step - 1, hf["num_hidden_layers"], step)) - set(hf["mlp_only_layers"])
+    count, top_k = expert_counts(hf, "num_experts")
+    return model.with_shape(
+        moe=MoEConfig(count, top_k, hf["moe_intermediate_size"], layers, hf["norm_topk_prob"])
+    )
 
 
 FAMILIES = {  # by `model_type`
@@ -56,6 +49,7 @@ FAMILIES = {  # by `model_type`
         (*_QWEN_KEYS, *_EXPERT_KEYS, "attention_bias"),
         AttentionSpec(qk_norm=True),
         MoESpec(),
+        configure=_configure_qwen3_moe,
         mixed_layers=False,
     ),
     "phi3": Family(
@@ -88,11 +82,15 @@ FAMILIES = {  # by `model_type`
         ("Gemma3ForCausalLM", "Gemma3TextModel"),
         (
             *("hidden_activation", "attention_bias", "query_pre_attn_scalar", "rope_local_base_freq"),
-            *("sliding_window", "sliding_window_pattern", "use_bidirectional_attention"),
-            *("attn_logit_softcapping", "final_logit_softcapping"),
+            *("sliding_window", "sliding_window_pattern"),
         ),
         AttentionSpec(qk_norm=True, post_norm="post_attention_layernorm"),
         MLPSpec(pre_norm="pre_feedforward_layernorm", post_norm="post_feedforward_layernorm"),
+        restricted={
+            "attn_logit_softcapping": (),
+            "final_logit_softcapping": (),
+            "use_bidirectional_attention": (False,),
+        },
         norm_offset=1.0,
         scaled_embedding=True,
     ),
