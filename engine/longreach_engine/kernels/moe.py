@@ -8,7 +8,6 @@ from torch import Tensor
 from longreach_engine.kernels.interface import (
     MIN_SCORE_SUM,
     Activation,
-    Activations,
     Kernels,
     MLPWeights,
     NormWeights,
@@ -52,13 +51,13 @@ def routing(
 
 
 def reference_moe(
-    kernels: Kernels[Activations],
+    kernels: Kernels[Tensor],
     router: RouterWeights,
     experts: Iterator[MLPWeights],
     norm: NormWeights,
     config: MoEConfig,
     activation: Activation,
-) -> Op[Activations]:
+) -> Op[Tensor]:
     """`Kernels.moe` from a backend's linear ops. Each expert runs once, on the rows that chose it."""
     router_logits = kernels.linear(router.linear, router.norm or norm)
     route = routing(router, config, torch.device("cpu"))
@@ -67,14 +66,14 @@ def reference_moe(
         for expert in experts
     ]
 
-    def forward(hidden: Activations) -> Activations:
-        weights, expert_ids = route(torch.as_tensor(router_logits(hidden)))
+    def forward(hidden: Tensor) -> Tensor:
+        weights, expert_ids = route(router_logits(hidden))
         total = torch.zeros(hidden.shape)
         for expert in expert_ids.unique().tolist():
             gate_up, down = expert_ops[expert]
             rows, choices = torch.where(expert_ids == expert)
-            output = torch.as_tensor(down(gate_up(hidden[rows.numpy()])))
+            output = down(gate_up(hidden[rows]))
             total.index_add_(0, rows, output * weights[rows, choices, None])
-        return total.to(hidden.dtype) if isinstance(hidden, Tensor) else total.numpy()
+        return total.to(hidden.dtype)
 
     return forward

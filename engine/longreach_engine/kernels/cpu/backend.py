@@ -1,6 +1,6 @@
 """The kernel interface on the Numba kernels. Activations are float32 NumPy arrays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numba
 import numpy as np
@@ -13,21 +13,24 @@ from longreach_engine.kernels.cpu.kv_cache import NumbaAttentionCache, NumbaKVCa
 from longreach_engine.kernels.cpu.memory import Arena, Floats, Ints, reserve
 from longreach_engine.kernels.cpu.norm import rms_norm
 from longreach_engine.kernels.cpu.packed_linear import PackedLinear, pack_linear
+from longreach_engine.kernels.cpu.packed_moe import pack_moe
 from longreach_engine.kernels.cpu.pages import MAX_HEAD_SIZE, RUN_PAGES, ArrayPages, pool_layer
 from longreach_engine.kernels.hybrid import HybridKVCache
 from longreach_engine.kernels.interface import (
     Activation,
     KVCache,
     LinearWeights,
+    MLPWeights,
     NormWeights,
     Op,
     ResidualOp,
+    RouterWeights,
     VocabularyOps,
 )
-from longreach_engine.kernels.moe import reference_moe
 from longreach_engine.kernels.recurrence import LayerState, RecurrentWeights, reference_recurrence
 from longreach_engine.kernels.tensor_pages import PoolPages
 from longreach_engine.layout import kv_layout
+from longreach_engine.moe_config import MoEConfig
 from longreach_engine.positions.grouped import GroupedPositions
 
 
@@ -49,7 +52,6 @@ def unsupported_reason(shape: ModelShape) -> str | None:
 
 class NumbaKernels:
     flops_per_byte = 16
-    moe = reference_moe
 
     def __init__(self, shape: ModelShape, threads: int, quantized_kv: bool = False) -> None:
         self._shape = shape
@@ -88,6 +90,16 @@ class NumbaKernels:
             return qkv
 
         return forward
+
+    def moe(
+        self,
+        router: RouterWeights,
+        experts: Iterator[MLPWeights],
+        norm: NormWeights,
+        config: MoEConfig,
+        activation: Activation,
+    ) -> Op[Floats]:
+        return pack_moe(router, experts, norm, config, activation, self._arena, self._threads).forward
 
     def vocabulary(
         self, embedding: torch.Tensor, head: LinearWeights | None, norm: NormWeights

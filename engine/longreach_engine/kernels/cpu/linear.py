@@ -2,7 +2,7 @@
 
     x           [rows][inputs]                            float32
     weights     [panel][input pair][PANEL_WIDTH][2]       12 bits or int8
-    scale_bias  [scale, bias][panel * PANEL_WIDTH]        float32
+    scale_bias  [panel][scale, bias][PANEL_WIDTH]         float32
     out         [rows][outputs]                           float32
 
 A *panel* is PANEL_WIDTH output channels, stored so that a thread reads its panels as one forward stream.
@@ -19,37 +19,41 @@ from numpy.typing import NDArray
 from longreach_engine.kernels.cpu.compiler import MIN_PARALLEL_ROWS, kernel, routine
 from longreach_engine.kernels.cpu.epilogue import ADD, IDENTITY, Epilogue, activate
 from longreach_engine.kernels.cpu.gemm import PANEL_WIDTH, TILE_ROWS, Matrix, gemm, unpack_panel
-from longreach_engine.kernels.cpu.instructions import CACHE_LINE, LANES
+from longreach_engine.kernels.cpu.instructions import LANES
 from longreach_engine.kernels.cpu.memory import BFloats, Floats
 from longreach_engine.kernels.cpu.norm import inverse_rms
 from longreach_engine.kernels.cpu.vectors import (
     Pointer,
+    Vector,
     address,
     as_int,
-    fetch_add,
     load,
     splat,
     stack_array,
     store,
     store_bfloat16,
 )
+from longreach_engine.kernels.cpu.work_queues import NO_JOB, QUEUE_STRIDE, Queues, reset_queues, take_job
 
 PackedWeights: TypeAlias = NDArray[np.uint32 | np.int8]  # [panels, ...]; the dtype tells `gemm` the format
 
-_BLOCK_ROWS = 16 * TILE_ROWS
+BLOCK_ROWS = 16 * TILE_ROWS
 _BLOCK_K = 96  # 24 KiB of bfloat16 weights, which stay in the L1 cache for all of a block's rows
 _MIN_ROWS_PER_THREAD = 4 * TILE_ROWS  # with fewer, the threads divide the panels and not the rows
 _PREFETCH_DISTANCE = 48  # in input pairs, for weights that are read only once
-_QUEUES_VISITED = 4  # by each thread; with many threads, stealing from all would cost more than it saves
 
-_ACCUMULATOR_SIZE = _BLOCK_ROWS * PANEL_WIDTH
+ACCUMULATOR_SIZE = BLOCK_ROWS * PANEL_WIDTH
 _UNPACKED_SIZE = _BLOCK_K * PANEL_WIDTH * 2
+
+
+class Panels(NamedTuple):
+    weights: PackedWeights
+    scale_bias: Floats
 
 
 class _Operands(NamedTuple):
     x: BFloats
-    weights: PackedWeights
-    scale_bias: Floats
+    panels: Panels
     epilogue: Epilogue
     out: Floats
 
@@ -63,7 +67,7 @@ class _Block(NamedTuple):
 
 
 @routine
-def _prepare_row(x: Floats, norm_weight: Floats, epsilon: float, rounded: BFloats, row: int) -> None:
+def prepare_row(x: Floats, norm_weight: Floats, epsilon: float, rounded: BFloats, row: int) -> None:
     """Apply the RMSNorm, if there is one, and round the row to bfloat16."""
     width = x.shape[1]
     source, target = address(x) + row * width, address(rounded) + row * width
@@ -77,75 +81,79 @@ def _prepare_row(x: Floats, norm_weight: Floats, epsilon: float, rounded: BFloat
 
 
 @routine
-def _apply_epilogue(operands: _Operands, block: _Block, accumulator: Pointer) -> None:
-    """Apply each channel's scale and bias, then the gate or the residual, and write the block to `out`."""
-    epilogue = operands.epilogue
-    scales = address(operands.scale_bias[0]) + block.panel * PANEL_WIDTH
-    biases = address(operands.scale_bias[1]) + block.panel * PANEL_WIDTH
-    panel_outputs = PANEL_WIDTH // 2 if epilogue.gated else PANEL_WIDTH
-    first_output = block.panel * panel_outputs
-    outputs = min(panel_outputs, operands.out.shape[1] - first_output)
-    for row in range(block.rows):
-        source = accumulator + row * PANEL_WIDTH
-        target = address(operands.out[block.first_row + row]) + first_output
-        for i in range(0, outputs, LANES):
-            value = load(source + i) * load(scales + i) + load(biases + i)
-            if epilogue.gated:
-                j = panel_outputs + i
-                value = activate(epilogue, value, load(source + j) * load(scales + j) + load(biases + j))
-            elif epilogue.kind == ADD:
-                value = value + load(target + i)
-            elif epilogue.kind != IDENTITY:
-                value = activate(epilogue, value, splat(1.0))
-            store(target + i, value)
-
-
-@routine
-def _compute_block(operands: _Operands, block: _Block) -> None:
-    inputs = operands.x.shape[1]
+def multiply_panel(accumulator: Pointer, x: Matrix, rows: int, inputs: int, panel: PackedWeights) -> None:
+    """accumulator = x @ panel, for at most BLOCK_ROWS rows. It prefetches on into the panel that follows."""
     total_k = inputs // 2
-    elements_per_k = operands.weights.shape[1] // total_k
-    x, panel = address(operands.x[block.first_row]), address(operands.weights[block.panel])
-    accumulator = stack_array(_ACCUMULATOR_SIZE, np.float32)
+    elements_per_k = len(panel) // total_k
     unpacked = stack_array(_UNPACKED_SIZE, np.uint16)
     for k in range(0, total_k, _BLOCK_K):
         block_k = min(_BLOCK_K, total_k - k)
-        shape = block.rows, PANEL_WIDTH, block_k
-        a, b = Matrix(x + 2 * k, inputs), panel + k * elements_per_k
-        if block.rows <= TILE_ROWS:  # as in decode: the micro-kernel unpacks the weights in registers
+        shape = rows, PANEL_WIDTH, block_k
+        a, b = Matrix(x.data + 2 * k, x.stride), address(panel) + k * elements_per_k
+        if rows <= TILE_ROWS:  # as in decode: the micro-kernel unpacks the weights in registers
             gemm(accumulator, a, b, shape, k > 0, b + _PREFETCH_DISTANCE * elements_per_k)
         else:  # as in prefill: unpack the weights once, for all strips
             unpack_panel(b, unpacked, block_k)
             gemm(accumulator, a, unpacked, shape, k > 0, b + block_k * elements_per_k)
-    _apply_epilogue(operands, block, accumulator)
+
+
+@routine
+def panel_outputs(epilogue: Epilogue) -> int:
+    return PANEL_WIDTH // 2 if epilogue.gated else PANEL_WIDTH
+
+
+@routine
+def _scale_and_bias(sums: Pointer, scales: Pointer) -> Vector:
+    return load(sums) * load(scales) + load(scales + PANEL_WIDTH)
+
+
+@routine
+def output_vector(epilogue: Epilogue, sums: Pointer, scales: Pointer) -> Vector:
+    """Apply the scale, the bias and any activation. Both pointers are at the same channel of their panel."""
+    value = _scale_and_bias(sums, scales)
+    if epilogue.kind in (IDENTITY, ADD):
+        return value
+    half = PANEL_WIDTH // 2
+    return activate(
+        epilogue, value, _scale_and_bias(sums + half, scales + half) if epilogue.gated else splat(1.0)
+    )
+
+
+@routine
+def _compute_block(operands: _Operands, block: _Block) -> None:
+    x, panels, epilogue, out = operands
+    accumulator = stack_array(ACCUMULATOR_SIZE, np.float32)
+    inputs = x.shape[1]
+    a = Matrix(address(x[block.first_row]), inputs)
+    multiply_panel(accumulator, a, block.rows, inputs, panels.weights[block.panel])
+    scales, first_output = address(panels.scale_bias[block.panel]), block.panel * panel_outputs(epilogue)
+    outputs = min(panel_outputs(epilogue), out.shape[1] - first_output)
+    for row in range(block.rows):
+        source, target = accumulator + row * PANEL_WIDTH, address(out[block.first_row + row]) + first_output
+        for i in range(0, outputs, LANES):
+            value = output_vector(epilogue, source + i, scales + i)
+            store(target + i, value + load(target + i) if epilogue.kind == ADD else value)
 
 
 @routine
 def _count_row_blocks(rows: int, threads: int) -> int:
     """With enough rows, a multiple of `threads`: threads that keep to their own rows share no cache lines."""
     multiple = threads if rows >= _MIN_ROWS_PER_THREAD * threads else 1
-    return multiple * -(-rows // (_BLOCK_ROWS * multiple))
+    return multiple * -(-rows // (BLOCK_ROWS * multiple))
 
 
 @routine
-def _run_thread(operands: _Operands, jobs_taken: NDArray[np.int64], thread: int) -> None:
-    """Work stealing: a thread drains its own queue of jobs, and then those of the next few threads.
-
-    Jobs are ordered by block of rows and then by panel. Each queue is an equal range of them.
-    """
-    rows, panels, threads = len(operands.x), len(operands.weights), len(jobs_taken)
-    row_blocks = _count_row_blocks(rows, threads)
-    jobs = row_blocks * panels
-    for visit in range(min(threads, _QUEUES_VISITED)):
-        queue = (thread + visit) % threads
-        first_job, stop_job = queue * jobs // threads, (queue + 1) * jobs // threads
-        for _ in range(first_job, stop_job):
-            job = first_job + fetch_add(address(jobs_taken[queue]), 1)
-            if job >= stop_job:
-                break
-            row_block, panel = divmod(job, panels)
-            first_row, stop_row = row_block * rows // row_blocks, (row_block + 1) * rows // row_blocks
-            _compute_block(operands, _Block(first_row, stop_row - first_row, panel))
+def _run_thread(operands: _Operands, queues: Queues, thread: int) -> None:
+    """Jobs are ordered by block of rows and then by panel."""
+    rows, panels = len(operands.x), len(operands.panels.weights)
+    row_blocks, drained = _count_row_blocks(rows, len(queues)), as_int(0)
+    while True:
+        job, drained = take_job(queues, row_blocks * panels, thread, drained)
+        if job == NO_JOB:
+            return
+        row_block, panel = divmod(job, panels)
+        first_row, stop_row = row_block * rows // row_blocks, (row_block + 1) * rows // row_blocks
+        _compute_block(operands, _Block(first_row, stop_row - first_row, panel))
 
 
 @kernel
@@ -153,8 +161,7 @@ def linear(
     x: Floats,
     norm_weight: Floats,
     epsilon: float,
-    weights: PackedWeights,
-    scale_bias: Floats,
+    panels: Panels,
     epilogue: Epilogue,
     out: Floats,
     threads: int,
@@ -163,13 +170,12 @@ def linear(
     rounded = np.empty(x.shape, np.uint16)
     if len(x) < MIN_PARALLEL_ROWS:
         for row in range(len(x)):
-            _prepare_row(x, norm_weight, epsilon, rounded, row)
+            prepare_row(x, norm_weight, epsilon, rounded, row)
     else:
         for row in prange(len(x)):
-            _prepare_row(x, norm_weight, epsilon, rounded, as_int(row))
+            prepare_row(x, norm_weight, epsilon, rounded, as_int(row))
 
-    jobs_taken = np.empty((threads, CACHE_LINE // 8), np.int64)  # a cache line for each queue's counter
-    for queue in range(threads):  # `np.zeros` would be compiled to a parallel loop, and wake the threads
-        jobs_taken[queue, 0] = 0
+    queues = np.empty((threads, QUEUE_STRIDE), np.int64)
+    reset_queues(queues)
     for thread in prange(threads):
-        _run_thread(_Operands(rounded, weights, scale_bias, epilogue, out), jobs_taken, as_int(thread))
+        _run_thread(_Operands(rounded, panels, epilogue, out), queues, as_int(thread))

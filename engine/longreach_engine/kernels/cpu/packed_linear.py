@@ -9,7 +9,7 @@ from torch import Tensor
 from longreach_engine.kernels.cpu.epilogue import Epilogue
 from longreach_engine.kernels.cpu.gemm import PANEL_WIDTH
 from longreach_engine.kernels.cpu.instructions import LANES
-from longreach_engine.kernels.cpu.linear import PackedWeights, linear
+from longreach_engine.kernels.cpu.linear import Panels, linear
 from longreach_engine.kernels.cpu.memory import Arena, Floats
 from longreach_engine.kernels.cpu.packing import GROUP_ROWS, STORED_ROWS, pack_weights
 from longreach_engine.kernels.interface import LinearWeights, NormWeights
@@ -19,8 +19,7 @@ from longreach_engine.kernels.interface import LinearWeights, NormWeights
 class PackedLinear:
     norm_weight: Floats  # empty if there is no norm
     epsilon: float
-    weights: PackedWeights
-    scale_bias: Floats
+    panels: Panels
     epilogue: Epilogue
     outputs: int  # rounded up to whole vectors
     threads: int
@@ -29,9 +28,7 @@ class PackedLinear:
         """With the ADD_RESIDUAL epilogue, `out` is the residual, and is updated in place."""
         if out is None:
             out = np.empty((len(x), self.outputs), np.float32)
-        linear(
-            x, self.norm_weight, self.epsilon, self.weights, self.scale_bias, self.epilogue, out, self.threads
-        )
+        linear(x, self.norm_weight, self.epsilon, self.panels, self.epilogue, out, self.threads)
         return out
 
 
@@ -39,21 +36,43 @@ def pack_linear(
     parts: list[LinearWeights], norm: NormWeights | None, epilogue: Epilogue, arena: Arena, threads: int
 ) -> PackedLinear:
     """`parts` is one layer, or a gate and an up projection, which share each panel."""
-    scale_bias = _scales_and_biases(parts)
-    if parts[0].scales is None:
-        weights = _pack_bfloat16(parts, arena, scales=scale_bias[0])
-    else:
-        weights = _pack_int8(parts, arena)
+    panels = allocate_panels(parts, arena, layers=1)
+    pack_layer(parts, panels, 0)
     outputs = len(parts[0].weight)
     return PackedLinear(
         norm_weight=norm.weight.float().numpy().copy() if norm else np.empty(0, np.float32),
         epsilon=norm.epsilon if norm else 0.0,
-        weights=weights,
-        scale_bias=scale_bias.reshape(2, -1),
+        panels=panels,
         epilogue=epilogue,
         outputs=outputs + -outputs % LANES,
         threads=threads,
     )
+
+
+def allocate_panels(parts: list[LinearWeights], arena: Arena, layers: int) -> Panels:
+    """Room for that many layers like this one, end to end."""
+    panels, inputs = layers * _panel_shape(parts)[0], parts[0].weight.shape[1]
+    scale_bias = np.zeros((panels, 2, PANEL_WIDTH), np.float32)
+    if parts[0].scales is None:
+        packed = arena.allocate(panels, inputs // GROUP_ROWS * STORED_ROWS * PANEL_WIDTH)
+        return Panels(packed.view(np.uint32), scale_bias)
+    return Panels(arena.allocate(panels, inputs // 2 * PANEL_WIDTH).view(np.int8), scale_bias)
+
+
+def pack_layer(parts: list[LinearWeights], target: Panels, index: int) -> None:
+    """Fill the place of one layer, from `allocate_panels`."""
+    panels, channels = _panel_shape(parts)
+    weights, scale_bias = (array[index * panels : (index + 1) * panels] for array in target)
+    by_part = torch.from_numpy(scale_bias).unflatten(2, (len(parts), channels))
+    for column, part in enumerate(parts):
+        for row, values in enumerate((part.scales, part.bias)):
+            if values is not None:
+                by_part[:, row, column] = _split_into_panels(values, channels)
+    if parts[0].scales is None:  # packing into 12 bits chooses the scales
+        packed = weights.view(np.uint16).reshape(panels, -1, 2 * PANEL_WIDTH)
+        pack_weights(_interleave(parts, torch.bfloat16, torch.int32), packed, scale_bias[:, 0])
+    else:
+        weights.view(np.uint16)[...] = _interleave(parts, torch.int8, torch.int16).reshape(panels, -1)
 
 
 def _panel_shape(parts: list[LinearWeights]) -> tuple[int, int]:
@@ -69,17 +88,6 @@ def _split_into_panels(tensor: Tensor, channels: int) -> Tensor:
     return tensor.reshape(-1, channels, *tensor.shape[1:])
 
 
-def _scales_and_biases(parts: list[LinearWeights]) -> Floats:
-    """[scale or bias, panels, PANEL_WIDTH], with zeros for what a part lacks."""
-    panels, channels = _panel_shape(parts)
-    both = torch.zeros(2, panels, len(parts), channels)
-    for index, part in enumerate(parts):
-        for target, values in zip(both, (part.scales, part.bias), strict=True):
-            if values is not None:
-                target[:, index] = _split_into_panels(values, channels)
-    return both.flatten(2).numpy()
-
-
 def _interleave(parts: list[LinearWeights], dtype: torch.dtype, pair_dtype: torch.dtype) -> np.ndarray:
     """The bytes of [panels, input pairs, PANEL_WIDTH pairs], as uint16. A pair moves as one `pair_dtype`."""
     panels, channels = _panel_shape(parts)
@@ -88,19 +96,3 @@ def _interleave(parts: list[LinearWeights], dtype: torch.dtype, pair_dtype: torc
         pairs = part.weight.to(dtype).contiguous().view(pair_dtype)
         interleaved[:, :, index] = _split_into_panels(pairs, channels).transpose(1, 2)
     return interleaved.flatten(2).numpy().view(np.uint16)
-
-
-def _pack_bfloat16(parts: list[LinearWeights], arena: Arena, scales: Floats) -> PackedWeights:
-    """Pack the weights into 12 bits, and write the scales that this chooses into `scales`."""
-    weights = _interleave(parts, torch.bfloat16, torch.int32)
-    panels, rows, width = weights.shape
-    packed = arena.allocate(panels, rows // GROUP_ROWS * STORED_ROWS, width)
-    pack_weights(weights, packed, scales)
-    return packed.reshape(panels, -1).view(np.uint32)
-
-
-def _pack_int8(parts: list[LinearWeights], arena: Arena) -> PackedWeights:
-    weights = _interleave(parts, torch.int8, torch.int16)
-    packed = arena.allocate(*weights.shape)
-    packed[...] = weights
-    return packed.reshape(len(packed), -1).view(np.int8)
