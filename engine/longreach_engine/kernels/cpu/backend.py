@@ -14,6 +14,7 @@ from longreach_engine.kernels.cpu.memory import Arena, Floats, Ints, reserve
 from longreach_engine.kernels.cpu.norm import rms_norm
 from longreach_engine.kernels.cpu.packed_linear import PackedLinear, pack_linear
 from longreach_engine.kernels.cpu.pages import MAX_HEAD_SIZE, RUN_PAGES, ArrayPages, pool_layer
+from longreach_engine.kernels.cpu.recurrence import numba_recurrence
 from longreach_engine.kernels.hybrid import HybridKVCache
 from longreach_engine.kernels.interface import (
     Activation,
@@ -25,7 +26,7 @@ from longreach_engine.kernels.interface import (
     VocabularyOps,
 )
 from longreach_engine.kernels.moe import cpu_moe
-from longreach_engine.kernels.recurrence import LayerState, RecurrentWeights, reference_recurrence
+from longreach_engine.kernels.recurrence import LayerState, RecurrentWeights
 from longreach_engine.kernels.tensor_pages import PoolPages
 from longreach_engine.layout import kv_layout
 from longreach_engine.positions.grouped import GroupedPositions
@@ -42,6 +43,8 @@ def unsupported_reason(shape: ModelShape) -> str | None:
         "hidden size": shape.hidden_size,
         "MLP size": shape.intermediate_size,
         "experts' size": shape.moe.intermediate_size if shape.moe else 0,
+        "recurrent layers' key size": shape.recurrent.key_size if shape.recurrent else 0,
+        "recurrent layers' value size": shape.recurrent.value_size if shape.recurrent else 0,
     }
     for name, width in widths.items():
         if width % LANES:
@@ -109,8 +112,7 @@ class NumbaKernels:
         return VocabularyOps(embed, logits)
 
     def recurrence(self, weights: RecurrentWeights) -> Callable[[Floats, LayerState], Floats]:
-        forward = reference_recurrence(weights)
-        return lambda projected, state: forward(torch.from_numpy(projected), state).numpy()
+        return numba_recurrence(weights, self._threads)
 
     def allocate_kv_cache(self, pages: int, grouping: GroupedPositions | None = None) -> KVCache[Floats]:
         shape, threads = self._shape, self._threads

@@ -7,7 +7,7 @@ A lane holds a float32, or a *pair* of bfloat16 values with the first in the low
 from collections.abc import Callable
 from typing import TypeAlias
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import cgutils
 
 from longreach_engine.kernels.cpu.compiler import AVX512, AVX512_BF16
@@ -15,6 +15,9 @@ from longreach_engine.kernels.cpu.compiler import AVX512, AVX512_BF16
 LANES = 16
 CACHE_LINE = 64  # bytes
 MAX_ACCUMULATORS = 24 if AVX512 else 6  # vectors that fit in registers, leaving room for a GEMM's operands
+
+_X86 = binding.get_process_triple().startswith("x86")
+_FLUSH_TO_ZERO = 0x8040  # MXCSR's bits for denormal results and for denormal inputs
 
 I8, I16, I32 = ir.IntType(8), ir.IntType(16), ir.IntType(32)
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
@@ -52,6 +55,19 @@ def store(builder: ir.IRBuilder, pointer: ir.Value, value: ir.Value) -> None:
     builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=2)
 
 
+def stream(builder: ir.IRBuilder, pointer: ir.Value, value: ir.Value) -> None:
+    """A non-temporal store to a whole cache line, which is not read first. Other threads need a `fence`."""
+    instruction = builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=CACHE_LINE)
+    instruction.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+
+
+def fence(builder: ir.IRBuilder) -> None:
+    if _X86:
+        _call(builder, "llvm.x86.sse.sfence", ir.VoidType())
+    else:
+        builder.fence("release")
+
+
 def prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
     address = builder.bitcast(pointer, I32.as_pointer())
     for_reading, into_l2, as_data = I32(0), I32(2), I32(1)
@@ -67,7 +83,7 @@ def splat(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
     return builder.shuffle_vector(builder.insert_element(empty, scalar, I32(0)), empty, PAIRS(0))
 
 
-def _fma(builder: ir.IRBuilder, x: ir.Value, y: ir.Value, z: ir.Value) -> ir.Value:
+def fma(builder: ir.IRBuilder, x: ir.Value, y: ir.Value, z: ir.Value) -> ir.Value:
     return _call(builder, "llvm.fmuladd.v16f32", FLOATS, x, y, z)
 
 
@@ -93,7 +109,7 @@ def _exp2_of_fraction(builder: ir.IRBuilder, fraction: ir.Value) -> ir.Value:
     """A cubic that is exact at 0 and 1, so that `exp2` is continuous at the integers."""
     result = FLOATS(0.0782679)
     for coefficient in (0.2263079, 0.6954242, 1.0):
-        result = _fma(builder, result, fraction, FLOATS(coefficient))
+        result = fma(builder, result, fraction, FLOATS(coefficient))
     return result
 
 
@@ -112,6 +128,25 @@ def exp2(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     exponent = builder.bitcast(builder.fadd(floor, FLOATS(2.0**23 + 127)), PAIRS)
     power_of_two = builder.bitcast(builder.shl(exponent, PAIRS(23)), FLOATS)
     return builder.fmul(_exp2_of_fraction(builder, builder.fsub(x, floor)), power_of_two)
+
+
+def flush_denormals(builder: ir.IRBuilder) -> ir.Value:
+    """Make this thread take denormals as zero, and return its previous mode, for `set_float_mode`.
+
+    Many x86 CPUs take over 100 cycles for an operation on a denormal. 64-bit ARM is left as it is.
+    """
+    if not _X86:
+        return I32(0)
+    slot = cgutils.alloca_once(builder, I32)
+    _call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), slot)
+    previous = builder.load(slot)
+    set_float_mode(builder, builder.or_(previous, I32(_FLUSH_TO_ZERO)))
+    return previous
+
+
+def set_float_mode(builder: ir.IRBuilder, mode: ir.Value) -> None:
+    if _X86:
+        _call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), cgutils.alloca_once_value(builder, mode))
 
 
 # Conversions
@@ -197,4 +232,4 @@ def add_outer_product(builder: ir.IRBuilder, tile: Tile, a: list[ir.Value], b: l
 
     if AVX512_BF16:
         return update(tile, _both_of_pair, _dot_pairs)
-    return update(update(tile, _first_of_pair, _fma), _second_of_pair, _fma)
+    return update(update(tile, _first_of_pair, fma), _second_of_pair, fma)

@@ -40,6 +40,7 @@ def _define(emit: Callable[..., ir.Value], result: types.Type, *parameters: type
 
     # Numba reads the number of arguments from the Python signature.
     by_arity = {
+        0: lambda _: resolve(),
         1: lambda _, x: resolve(x),
         2: lambda _, x, y: resolve(x, y),
         3: lambda _, x, y, z: resolve(x, y, z),
@@ -69,17 +70,22 @@ store = _define(isa.store, types.void, _ANY_POINTER, _VECTOR)
 store_int8 = _define(isa.store_int8, types.void, _ANY_POINTER, _VECTOR)
 store_bfloat16 = _define(isa.store_bfloat16, types.void, _ANY_POINTER, _VECTOR)
 store_bfloat16_x2 = _define(isa.store_bfloat16_x2, types.void, _ANY_POINTER, _VECTOR, _VECTOR)
+stream = _define(isa.stream, types.void, _ANY_POINTER, _VECTOR)
+fence = _define(isa.fence, types.void)
 prefetch = _define(isa.prefetch, types.void, _ANY_POINTER)
 
 
 # Arithmetic
 
 splat = _define(isa.splat, _VECTOR, types.float32)
+fma = _define(isa.fma, _VECTOR, _VECTOR, _VECTOR, _VECTOR)  # x * y + z
 exp2 = _define(isa.exp2, _VECTOR, _VECTOR)
 maximum = _define(isa.maximum, _VECTOR, _VECTOR, _VECTOR)
 any_above = _define(isa.any_above, types.boolean, _VECTOR, types.float32)
 reduce_sum = _define(partial(isa.reduce_lanes, combine=ir.IRBuilder.fadd), types.float32, _VECTOR)
 reduce_max = _define(partial(isa.reduce_lanes, combine=isa.maximum), types.float32, _VECTOR)
+flush_denormals = _define(isa.flush_denormals, types.int32)
+set_float_mode = _define(isa.set_float_mode, types.void, types.int32)
 
 
 def _overload_operator(symbol: Callable[..., Any], emit: Callable[..., ir.Value]) -> None:
