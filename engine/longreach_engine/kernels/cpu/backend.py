@@ -15,6 +15,7 @@ from longreach_engine.kernels.cpu.norm import rms_norm
 from longreach_engine.kernels.cpu.packed_linear import PackedLinear, pack_linear
 from longreach_engine.kernels.cpu.packed_moe import pack_moe
 from longreach_engine.kernels.cpu.pages import MAX_HEAD_SIZE, RUN_PAGES, ArrayPages, pool_layer
+from longreach_engine.kernels.cpu.recurrence import numba_recurrence
 from longreach_engine.kernels.hybrid import HybridKVCache
 from longreach_engine.kernels.interface import (
     Activation,
@@ -27,7 +28,7 @@ from longreach_engine.kernels.interface import (
     RouterWeights,
     VocabularyOps,
 )
-from longreach_engine.kernels.recurrence import LayerState, RecurrentWeights, reference_recurrence
+from longreach_engine.kernels.recurrence import LayerState, RecurrentWeights
 from longreach_engine.kernels.tensor_pages import PoolPages
 from longreach_engine.layout import kv_layout
 from longreach_engine.moe_config import MoEConfig
@@ -45,6 +46,8 @@ def unsupported_reason(shape: ModelShape) -> str | None:
         "hidden size": shape.hidden_size,
         "MLP size": max(map(shape.mlp_size, range(shape.layers)), key=lambda size: size % LANES),
         "experts' size": shape.moe.intermediate_size if shape.moe else 0,
+        "recurrent layers' key size": shape.recurrent.key_size if shape.recurrent else 0,
+        "recurrent layers' value size": shape.recurrent.value_size if shape.recurrent else 0,
     }
     for name, width in widths.items():
         if width % LANES:
@@ -129,8 +132,7 @@ class NumbaKernels:
         return VocabularyOps(self.embedding(embedding), logits)
 
     def recurrence(self, weights: RecurrentWeights) -> Callable[[Floats, LayerState], Floats]:
-        forward = reference_recurrence(weights)
-        return lambda projected, state: forward(torch.from_numpy(projected), state).numpy()
+        return numba_recurrence(weights, self._threads)
 
     def allocate_kv_cache(self, pages: int, grouping: GroupedPositions | None = None) -> KVCache[Floats]:
         shape, threads = self._shape, self._threads
