@@ -307,9 +307,8 @@ class ModelShape:
     def _layer_params(self, experts: int) -> int:
         """Of all layers, counting that many experts in each MoE layer."""
         per_layer_input_rows = 3 * self.layers * self.per_layer_input_size
-        return (self._mixer_rows + per_layer_input_rows) * self.hidden_size + self._feed_forward_params(
-            experts
-        )
+        rows = self._mixer_rows + per_layer_input_rows
+        return rows * self.hidden_size + self._feed_forward_params(experts)
 
     @cached_property
     def _mixer_rows(self) -> int:

@@ -182,6 +182,12 @@ def write_model(folder, max_shard_size="1GB", family="llama", **overrides):
             tensor += 0.2 * torch.randn_like(tensor)
         elif name.endswith("A_log"):  # or else a state is forgotten within a token or two
             tensor -= 4
+        # Gemma 4 does not scale its scores, and normalizes its experts' sum. Without these two, rounding to
+        # bfloat16 moves transformers' own logprobs by over 2.
+        elif family == "gemma4_text" and name.endswith("k_norm.weight"):
+            tensor *= 0.25
+        elif name.endswith("router.scale"):
+            tensor *= 30
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     return write_tokenizer(folder)
 

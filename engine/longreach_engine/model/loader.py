@@ -32,7 +32,7 @@ class WeightLoader(Generic[Activations]):
         return LinearWeights(self.weights.take(f"{name}.weight", outputs, inputs), stored_bias)
 
     def column_parallel(
-        self, module: str, outputs: dict[str, int], bias: bool, fused_name: str | None = None
+        self, module: str, outputs: dict[str, int], bias: bool, fused_name: str | None, head_size: int = 1
     ) -> list[LinearWeights]:
         """This rank's outputs of some projections of the hidden state. `outputs` has each one's size.
 
@@ -47,8 +47,14 @@ class WeightLoader(Generic[Activations]):
             parts = [
                 self.replicated(f"{module}.{name}", size, hidden_size, bias) for name, size in outputs.items()
             ]
-        shards = (part.select(self.tp_group.shard(len(part.weight))) for part in parts)
+        shards = (part.select(self._own_rows(len(part.weight), head_size)) for part in parts)
         return [quantize(shard, self.quantization) for shard in shards]
+
+    def _own_rows(self, rows: int, head_size: int) -> slice:
+        """If there are fewer heads than ranks, neighbouring ranks each have a copy of one."""
+        heads, ranks = rows // head_size, self.tp_group.size
+        first = self.tp_group.rank * heads // ranks
+        return slice(first * head_size, (first + max(heads // ranks, 1)) * head_size)
 
     def row_parallel(self, name: str, inputs: int, bias: bool) -> LinearWeights:
         """This rank's inputs of a projection back to the hidden state.

@@ -21,16 +21,19 @@ def shard_shape(shape: ModelShape, ranks: int) -> ModelShape:
             )
         return size // ranks
 
+    def share_kv_heads(heads: int) -> int:
+        """With more ranks than heads, several ranks each keep a copy of one head's KV."""
+        return 1 if ranks % heads == 0 else share(heads, "key-value heads")
+
     moe, recurrent = shape.moe, shape.recurrent
     if recurrent:
         share(recurrent.key_heads, "key heads of a recurrent layer")
     return replace(
         shape,
-        heads=shape.heads // ranks,
-        kv_heads=share(shape.kv_heads, "key-value heads"),
+        kv_heads=share_kv_heads(shape.kv_heads),
+        heads=share(shape.heads, "attention heads"),
         kinds=tuple(
-            replace(kind, kv_heads=kind.kv_heads and share(kind.kv_heads, "key-value heads"))
-            for kind in shape.kinds
+            replace(kind, kv_heads=kind.kv_heads and share_kv_heads(kind.kv_heads)) for kind in shape.kinds
         ),
         intermediate_size=shape.intermediate_size // ranks,
         mlp_sizes=tuple(share(shape.mlp_size(layer), "MLP units") for layer in range(shape.layers)),

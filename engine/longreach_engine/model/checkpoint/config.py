@@ -53,6 +53,7 @@ def read_model_config(folder: Path, rope_base: float | None = None) -> ModelConf
             f"{path} has model_type = {saved.get('model_type')!r}, which is not supported. "
             f"Longreach runs {', '.join([*FAMILIES, *MULTIMODAL])}."
         )
+    _refuse_quantized(path, saved.get("quantization_config"))
     family = FAMILIES[model_type]
     config_class = getattr(transformers, family.config_class)
     defaults = {each.name: each.default for each in fields(config_class)}
@@ -75,6 +76,17 @@ def read_model_config(folder: Path, rope_base: float | None = None) -> ModelConf
         raise
     except Exception as error:  # transformers' validators share no narrower base class
         raise StartupError(f"{path} is not a valid config: {' '.join(str(error).split())}") from None
+
+
+def _refuse_quantized(path: Path, quantization: object) -> None:
+    """The whole setting can list every tensor, so only its method is quoted."""
+    if quantization is not None:
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        setting = f"a quantization_config for {method}" if method else "a quantization_config"
+        raise StartupError(
+            f"{path} has {setting}, which is not supported. "
+            "Serve an unquantized checkpoint, with --quantize if memory is short."
+        )
 
 
 def _is_language_model(architectures: object) -> bool:

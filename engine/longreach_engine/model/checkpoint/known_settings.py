@@ -38,6 +38,7 @@ _RESTRICTED_IN_FAMILY: dict[str, tuple[object, ...]] = {
 INERT = {
     # Bookkeeping. The tokenizer supplies the tokens, and `--dtype` the type.
     *("transformers_version", "name_or_path", "auto_map", "dtype", "torch_dtype", "bos_token_id"),
+    *("is_llama_config", "transformers.js_config"),  # for nanotron, and for the JavaScript library
     # Training
     *("attention_dropout", "embd_pdrop", "resid_pdrop", "initializer_range", "router_aux_loss_coef"),
     *("gradient_checkpointing", "pretraining_tp", "pad_token_id"),
@@ -49,6 +50,8 @@ INERT = {
     *("num_heads", "mlp_layer_types", "mtp_layer_types"),
     *("vision_aspect_ratio", "vision_feature_layer", "vision_feature_select_strategy"),
 }
+# transformers does not read these, and at these values they ask for nothing.
+_OFF = {"rope_interleaved": False}
 
 
 def honoured_keys(family: Family) -> set[str]:
@@ -72,4 +75,6 @@ def unsupported_keys(saved: Mapping[str, Any], family: Family, defaults: Mapping
 def ignored_keys(saved: Mapping[str, Any], family: Family, defaults: Mapping[str, Any]) -> list[str]:
     """Those that transformers does not read either. A leading underscore marks its own bookkeeping."""
     unknown = saved.keys() - known_keys(family) - defaults.keys()
-    return sorted(name for name in unknown if saved[name] is not None and not name.startswith("_"))
+    return sorted(
+        name for name in unknown if saved[name] not in (None, _OFF.get(name)) and not name.startswith("_")
+    )

@@ -18,9 +18,8 @@ from longreach_engine.model.weights import EMBEDDING, HEAD
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 # A multimodal checkpoint keeps its text model under a prefix, beside a vision tower that is not served.
 _TEXT_PREFIX = re.compile(r"(?:^|(?<=^model\.))language_model\.")
-_BASE_MODEL_PART = re.compile(
-    r"^(?=(embed_tokens(_per_layer)?|layers|norm|per_layer_\w+)\.)"
-)  # as `AutoModel` saves it
+# `AutoModel` saves these with no prefix.
+_BASE_MODEL_PART = re.compile(r"^(?=(embed_tokens(_per_layer)?|layers|norm|per_layer_\w+)\.)")
 # Nemotron's own names for the decoder, its embedding and its final norm
 _NEMOTRON_NAMES = {
     re.compile(r"^backbone\."): "model.",

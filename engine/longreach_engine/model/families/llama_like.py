@@ -50,6 +50,7 @@ FAMILIES = {  # by `model_type`
         AttentionSpec(qk_norm=True),
         MoESpec(),
         configure=_configure_qwen3_moe,
+        inert=("max_window_layers",),
         mixed_layers=False,
     ),
     "phi3": Family(

@@ -96,15 +96,14 @@ class AttentionSpec:
         self, loader: WeightLoader[Activations], module: str, shape: ModelShape
     ) -> tuple[list[LinearWeights], LinearWeights | None]:
         """q, then k and v if the layer has its own KV; and any output gate. `shape` is this layer's."""
-        kind, q_size, kv_size = shape.kind(0), shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+        kind = shape.kind(0)
+        q_size, kv_size = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
         sizes = {"q_proj": 2 * q_size if shape.attention_gate else q_size}
         if kind.kv_layer is None:
             sizes |= {"k_proj": kv_size} if kind.keys_as_values else {"k_proj": kv_size, "v_proj": kv_size}
-        bias, fused_name = (
-            self.qkv_bias or loader.config.attention_bias,
-            "qkv_proj" if self.fused_qkv else None,
-        )
-        q, *kv = loader.column_parallel(module, sizes, bias, fused_name)
+        bias = self.qkv_bias or loader.config.attention_bias
+        fused_name = "qkv_proj" if self.fused_qkv else None
+        q, *kv = loader.column_parallel(module, sizes, bias, fused_name, shape.head_size)
         if kind.keys_as_values:  # they still differ in their norms and in RoPE
             kv *= 2
         if not shape.attention_gate:
@@ -116,7 +115,7 @@ class AttentionSpec:
     def _load_qk_norm(
         self, loader: WeightLoader[Activations], module: str, shape: ModelShape, order: Tensor | None
     ) -> Op[Activations]:
-        heads, kv_heads = (count // loader.tp_group.size for count in (shape.heads, shape.kv_heads))
+        heads, kv_heads = (max(count // loader.tp_group.size, 1) for count in (shape.heads, shape.kv_heads))
         q_norm = loader.norm(f"{module}.q_norm", shape.head_size)
         by_head = [q_norm.weight.expand(heads, -1)]
         if shape.kind(0).kv_layer is None:
