@@ -1,36 +1,38 @@
 """The kernel interface on the Numba kernels. Activations are float32 NumPy arrays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numba
 import numpy as np
 import torch
 
 from longreach_engine.config import ModelShape
+from longreach_engine.kernels.cpu.epilogue import ADD_RESIDUAL, STORE, Epilogue, activation_epilogue
 from longreach_engine.kernels.cpu.instructions import LANES
 from longreach_engine.kernels.cpu.kv_cache import NumbaAttentionCache, NumbaKVCache
-from longreach_engine.kernels.cpu.linear import ADD_RESIDUAL, GELU_AND_MUL, SILU_AND_MUL, STORE
 from longreach_engine.kernels.cpu.memory import Arena, Floats, Ints, reserve
 from longreach_engine.kernels.cpu.norm import rms_norm
 from longreach_engine.kernels.cpu.packed_linear import PackedLinear, pack_linear
+from longreach_engine.kernels.cpu.packed_moe import pack_moe
 from longreach_engine.kernels.cpu.pages import MAX_HEAD_SIZE, RUN_PAGES, ArrayPages, pool_layer
+from longreach_engine.kernels.cpu.recurrence import numba_recurrence
 from longreach_engine.kernels.hybrid import HybridKVCache
 from longreach_engine.kernels.interface import (
     Activation,
     KVCache,
     LinearWeights,
+    MLPWeights,
     NormWeights,
     Op,
     ResidualOp,
+    RouterWeights,
     VocabularyOps,
 )
-from longreach_engine.kernels.moe import cpu_moe
-from longreach_engine.kernels.recurrence import LayerState, RecurrentWeights, reference_recurrence
+from longreach_engine.kernels.recurrence import LayerState, RecurrentWeights
 from longreach_engine.kernels.tensor_pages import PoolPages
 from longreach_engine.layout import kv_layout
+from longreach_engine.moe_config import MoEConfig
 from longreach_engine.positions.grouped import GroupedPositions
-
-_GATE_EPILOGUES: dict[Activation, int] = {"silu": SILU_AND_MUL, "gelu": GELU_AND_MUL}
 
 
 def unsupported_reason(shape: ModelShape) -> str | None:
@@ -39,9 +41,13 @@ def unsupported_reason(shape: ModelShape) -> str | None:
         return f"the head size, {shape.head_size}, is over {MAX_HEAD_SIZE}"
     widths = {
         "head size": shape.head_size,
+        "other head size": max((kind.head_size or 0 for kind in shape.kinds), default=0),
+        "size of a per-layer embedding": shape.per_layer_input_size,
         "hidden size": shape.hidden_size,
-        "MLP size": shape.intermediate_size,
+        "MLP size": max(map(shape.mlp_size, range(shape.layers)), key=lambda size: size % LANES),
         "experts' size": shape.moe.intermediate_size if shape.moe else 0,
+        "recurrent layers' key size": shape.recurrent.key_size if shape.recurrent else 0,
+        "recurrent layers' value size": shape.recurrent.value_size if shape.recurrent else 0,
     }
     for name, width in widths.items():
         if width % LANES:
@@ -51,7 +57,6 @@ def unsupported_reason(shape: ModelShape) -> str | None:
 
 class NumbaKernels:
     flops_per_byte = 16
-    moe = cpu_moe
 
     def __init__(self, shape: ModelShape, threads: int, quantized_kv: bool = False) -> None:
         self._shape = shape
@@ -65,9 +70,10 @@ class NumbaKernels:
         return self._pack([weights], norm, STORE).forward
 
     def gated_linear(
-        self, gate: LinearWeights, up: LinearWeights, norm: NormWeights, activation: Activation
+        self, gate: LinearWeights | None, up: LinearWeights, norm: NormWeights | None, activation: Activation
     ) -> Op[Floats]:
-        return self._pack([gate, up], norm, _GATE_EPILOGUES[activation]).forward
+        epilogue = activation_epilogue(activation, gated=bool(gate))
+        return self._pack([gate, up] if gate else [up], norm, epilogue).forward
 
     def linear_add(self, weights: LinearWeights) -> ResidualOp[Floats]:
         return self._pack([weights], None, ADD_RESIDUAL).forward
@@ -90,27 +96,43 @@ class NumbaKernels:
 
         return forward
 
+    def constant(self, vector: torch.Tensor) -> Floats:
+        return np.array(vector.float().numpy(), np.float32)
+
+    def embedding(self, table: torch.Tensor) -> Callable[[Ints], Floats]:
+        stored = self._arena.allocate(*table.shape)
+        torch.from_numpy(stored).view(torch.bfloat16).copy_(table)
+
+        def embed(tokens: Ints) -> Floats:
+            # A bfloat16 is the upper half of a float32.
+            rows: Floats = np.left_shift(stored[tokens], 16, dtype=np.uint32).view(np.float32)
+            return rows
+
+        return embed
+
+    def moe(
+        self,
+        router: RouterWeights,
+        experts: Iterator[MLPWeights],
+        norm: NormWeights,
+        config: MoEConfig,
+        activation: Activation,
+    ) -> Op[Floats]:
+        return pack_moe(router, experts, norm, config, activation, self._arena, self._threads).forward
+
     def vocabulary(
         self, embedding: torch.Tensor, head: LinearWeights | None, norm: NormWeights
     ) -> VocabularyOps[Floats]:
         vocab_size = len(embedding)
         lm_head = self._pack([head or LinearWeights(embedding)], norm, STORE)
-        table = self._arena.allocate(*embedding.shape)
-        torch.from_numpy(table).view(torch.bfloat16).copy_(embedding)
-
-        def embed(tokens: Ints) -> Floats:
-            # A bfloat16 is the upper half of a float32.
-            rows: Floats = np.left_shift(table[tokens], 16, dtype=np.uint32).view(np.float32)
-            return rows
 
         def logits(hidden: Floats) -> torch.Tensor:
             return torch.from_numpy(lm_head.forward(hidden)[:, :vocab_size])
 
-        return VocabularyOps(embed, logits)
+        return VocabularyOps(self.embedding(embedding), logits)
 
     def recurrence(self, weights: RecurrentWeights) -> Callable[[Floats, LayerState], Floats]:
-        forward = reference_recurrence(weights)
-        return lambda projected, state: forward(torch.from_numpy(projected), state).numpy()
+        return numba_recurrence(weights, self._threads)
 
     def allocate_kv_cache(self, pages: int, grouping: GroupedPositions | None = None) -> KVCache[Floats]:
         shape, threads = self._shape, self._threads
@@ -125,5 +147,5 @@ class NumbaKernels:
         storage = PoolPages(torch.from_numpy(pool))
         return HybridKVCache(shape, layout, storage, attention_cache, absolute_positions=bool(grouping))
 
-    def _pack(self, parts: list[LinearWeights], norm: NormWeights | None, epilogue: int) -> PackedLinear:
+    def _pack(self, parts: list[LinearWeights], norm: NormWeights | None, epilogue: Epilogue) -> PackedLinear:
         return pack_linear(parts, norm, epilogue, self._arena, self._threads)
