@@ -47,7 +47,7 @@ def next_token(tokens, tier):
 class FakeModel:
     def __init__(self, pages, cost_model, layout):
         self.kv, self.cost_model, self.layout = array("I", [0] * pages * PAGE_SIZE), cost_model, layout
-        self.plans, self.seconds, self._links = [], [], set()
+        self.plans, self.seconds, self.links = [], [], set()
 
     def run(self, plan):
         samples = {}
@@ -73,10 +73,10 @@ class FakeModel:
             first_group.first_span(start, PAGE_SIZE) * PAGE_SIZE + PAGE_SIZE, start, PAGE_SIZE
         ):
             pair = (self.kv[slot(0, chunk.pages, each)] for each in (position - 1, position))
-            assert tuple(pair) in self._links  # each span follows on from the one before it
+            assert tuple(pair) in self.links  # each span follows on from the one before it
         for position, checksum in enumerate(own, start):
             self.kv[slot(0, chunk.pages, position)] = checksum
-        self._links.update(pairwise([before, *own]))
+        self.links.update(pairwise([before, *own]))
         for group, window in zip(others, chunk.group_pages.windows if others else (), strict=True):
             for part in range(group.pages):
                 table = window.first_span, window.pages[part :: group.pages]

@@ -1,7 +1,7 @@
 """The cache's two kinds of object: a node names a prefix, and an entry owns memory."""
 
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(eq=False, slots=True)
@@ -9,7 +9,7 @@ class Node:
     """One span of a prefix. It lives while it has an entry, a child or a running sequence."""
 
     hash: bytes | None  # a span that is not full has none
-    parent: "Node | bytes"  # for a first span, the scope
+    parent: "Node | bytes" = field(repr=False)  # for a first span, the scope
     tokens: bytes
     entries: "list[Entry | None]"  # by group
     users: int = 0  # its children, and the sequences whose last node it is

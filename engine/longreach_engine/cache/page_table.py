@@ -3,6 +3,7 @@
 from array import array
 from dataclasses import dataclass, field
 
+from longreach_engine.cache.checkpoints import reply_checkpoints
 from longreach_engine.cache.entries import Entry, Node
 from longreach_engine.cache.groups import Held, HeldKV, HeldState
 from longreach_engine.plan import GroupPages
@@ -25,7 +26,7 @@ class PageTable:
     resumed: int = 0  # after how many spans it started
     matched: int = 0  # how many leading spans had KV when it started, with or without the state to resume
     reused: int = 0  # how many leading spans an earlier request also had, which protects them from eviction
-    latest_checkpoint: Entry | None = None  # if it is not in `checkpoints`; the next one replaces it
+    passing_states: dict[int, Entry] = field(default_factory=dict)  # cached until later ones replace them
     groups: list[Held] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -39,6 +40,10 @@ class PageTable:
     @property
     def last_node(self) -> Node | bytes:
         return self.nodes[-1] if self.nodes else self.scope
+
+    def latest_checkpoints(self) -> set[int]:
+        """Those at and near the end of what is published. They move on as the sequence grows."""
+        return reply_checkpoints(max(self.checkpoints, default=0), len(self.nodes), self.span_size)
 
     def span_tokens(self, span: int, end: int | None = None) -> bytes:
         """The tokens of a span, as bytes. Those from position `end` on are left out."""

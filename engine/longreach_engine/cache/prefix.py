@@ -167,6 +167,8 @@ class PrefixCache:
         if spans or table.state:
             for group in table.groups:
                 group.advance(computed)
+        if spans and table.passing_states:
+            self._drop_passed_states(table)
 
     def _publish_entry(self, table: PageTable, span: int, index: int) -> None:
         group, node = table.groups[index], table.nodes[span]
@@ -179,15 +181,15 @@ class PrefixCache:
         if group.keeps_all or any(span in group.needed(spans) for spans in table.checkpoints):
             self.lower.save(table, Placed(span, index, own))
         elif group is table.state:
-            replaced, table.latest_checkpoint = table.latest_checkpoint, own
-            if (
-                replaced
-                and replaced.node
-                and not (replaced.references or self.allocator.evictor.is_wanted(replaced))
-            ):
-                self._remove(replaced)
+            table.passing_states[span + 1] = own
         else:
             own.expendable = True
+
+    def _drop_passed_states(self, table: PageTable) -> None:
+        for spans in table.passing_states.keys() - table.latest_checkpoints():
+            entry = table.passing_states.pop(spans)
+            if entry.node and not (entry.references or self.allocator.evictor.is_wanted(entry)):
+                self._remove(entry)
 
     def pin(self, table: PageTable, seconds: float) -> int:
         """Pin the published spans for a time, as far as there is room. Returns how many tokens are pinned."""
@@ -218,7 +220,7 @@ class PrefixCache:
         for placed in reversed(useful):
             self.allocator.release(placed.entry)
         self._set_nodes(table, [])
-        table.slots, table.latest_checkpoint = 0, None
+        table.slots, table.passing_states = 0, {}
 
     def _publish_partial_span(self, table: PageTable, computed: int) -> None:
         span, count = divmod(computed, self.span_size)
@@ -236,7 +238,7 @@ class PrefixCache:
 
     def _useful_entries(self, table: PageTable) -> Iterator[Placed]:
         """In order, those that resume this sequence at its checkpoints or its end. The rest just age."""
-        ends = {spans for spans in table.checkpoints if spans < len(table.nodes)} | {len(table.nodes)}
+        ends = {spans for spans in table.checkpoints if spans < len(table.nodes)} | table.latest_checkpoints()
         spans_by_group = [
             range(len(table.nodes))
             if group.keeps_all
