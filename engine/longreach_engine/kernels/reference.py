@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from longreach_engine.config import PAGE_SIZE, ModelShape
-from longreach_engine.kernels.attention_options import AttentionOptions, attention_options
+from longreach_engine.kernels.attention_options import AttentionOptions, attention_options, query_scales
 from longreach_engine.kernels.batch import AttentionMetadata, Batch
 from longreach_engine.kernels.hybrid import HybridKVCache
 from longreach_engine.kernels.interface import (
@@ -22,6 +22,7 @@ from longreach_engine.kernels.interface import (
     UNSHARDED,
     Activation,
     AttentionState,
+    ClampedSwiGLU,
     KVCache,
     KVShard,
     LinearWeights,
@@ -31,7 +32,7 @@ from longreach_engine.kernels.interface import (
     ShardAttention,
     VocabularyOps,
 )
-from longreach_engine.kernels.moe import cpu_moe
+from longreach_engine.kernels.moe import reference_moe
 from longreach_engine.kernels.recurrence import reference_recurrence
 from longreach_engine.kernels.tensor_pages import PoolPages, TensorPages, layer_views
 from longreach_engine.layout import kv_layout
@@ -41,7 +42,20 @@ _BLOCK = 8 * PAGE_SIZE  # the most queries, and the most keys, in one matrix of 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": partial(functional.gelu, approximate="tanh"),
+    "relu2": lambda x: x.relu().square(),
+    "sigmoid": torch.sigmoid,
 }
+
+
+def activate(activation: Activation, gate: Tensor, up: Tensor | None = None) -> Tensor:
+    """activation(gate) * up"""
+    if isinstance(activation, ClampedSwiGLU):
+        gate = gate.clamp(max=activation.limit)
+        activated = gate * torch.sigmoid(gate * activation.alpha)
+        up = None if up is None else up.clamp(-activation.limit, activation.limit) + 1
+    else:
+        activated = _ACTIVATIONS[activation](gate)
+    return activated if up is None else activated * up
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> AttentionState:
@@ -63,6 +77,11 @@ def merge(first: AttentionState, second: AttentionState) -> AttentionState:
     second_share = torch.sigmoid(second.lse - first.lse).masked_fill(second.lse.isneginf(), 0)
     out = torch.lerp(first.out, second.out, second_share)
     return AttentionState(out, torch.logaddexp(first.lse, second.lse))
+
+
+def with_sinks(state: AttentionState, sinks: Tensor | np.ndarray | None) -> Tensor:
+    """The output, [rows, heads, head size], once each head's sink has taken its share of the softmax."""
+    return state.out if sinks is None else state.out * (state.lse - torch.as_tensor(sinks)[:, None]).sigmoid()
 
 
 def _apply_rope(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -180,6 +199,7 @@ class _ForwardContext:
         self._logits_indices = torch.from_numpy(batch.logits_indices)
         self._slots = torch.from_numpy(batch.slots).long()
         self._cos, self._sin = torch.from_numpy(batch.cos), torch.from_numpy(batch.sin)
+        self._query_scales = query_scales(cache.shape, batch.attention)
         self.tokens = torch.from_numpy(batch.tokens)
         self.attend = partial(self._attend, batch.attention)
         self.attend_logits_rows = partial(self._attend, batch.logits_attention())
@@ -187,20 +207,25 @@ class _ForwardContext:
     def rotate_and_store(self, layer: int, qkv: Tensor) -> Tensor:
         shape, stored = self._cache.shape, self._cache.layers[layer]
         heads = qkv.unflatten(1, (-1, shape.head_size))
+        kind = shape.kind(layer)
+        cos, sin = self._cos[kind.rope], self._sin[kind.rope]
+        if kind.kv_layer is not None:
+            return _apply_rope(heads, self.logits_rows(cos), self.logits_rows(sin)).flatten(1)
         queries, keys, values = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
-        rope = shape.kind(layer).rope
-        cos, sin = self._cos[rope], self._sin[rope]
         kv = torch.stack([_apply_rope(keys, cos, sin), values])
         for target, part in zip(stored, _quantize_heads(kv) if len(stored) == 2 else [kv], strict=True):
             target[:, self._slots // PAGE_SIZE, self._slots % PAGE_SIZE] = part
-        return _apply_rope(queries, cos, sin).flatten(1)
+        queries = _apply_rope(queries, cos, sin).flatten(1)
+        return queries if self._query_scales is None else queries.mul_(torch.from_numpy(self._query_scales))
 
     def logits_rows(self, rows: Tensor) -> Tensor:
         return rows[self._logits_indices]
 
-    def _attend(self, metadata: AttentionMetadata, layer: int, queries: Tensor) -> Tensor:
+    def _attend(
+        self, metadata: AttentionMetadata, layer: int, queries: Tensor, sinks: Tensor | None = None
+    ) -> Tensor:
         state = self._cache.shard_attention(metadata, UNSHARDED)(layer, queries, None)
-        return state.out.flatten(1).to(queries.dtype)
+        return with_sinks(state, sinks).flatten(1).to(queries.dtype)
 
 
 class TorchLayers:
@@ -219,14 +244,14 @@ class TorchLayers:
         return lambda x: linear(normalize(x))
 
     def gated_linear(
-        self, gate: LinearWeights, up: LinearWeights, norm: NormWeights, activation: Activation
+        self, gate: LinearWeights | None, up: LinearWeights, norm: NormWeights | None, activation: Activation
     ) -> Op[Tensor]:
-        normalize, activate = self._norm(norm), _ACTIVATIONS[activation]
-        gate_proj, up_proj = self._linear(gate), self._linear(up)
+        normalize = self._norm(norm) if norm else None
+        projections = [self._linear(part) for part in (gate, up) if part]
 
         def forward(x: Tensor) -> Tensor:
-            x = normalize(x)
-            return activate(gate_proj(x)) * up_proj(x)
+            x = normalize(x) if normalize else x
+            return activate(activation, *(projection(x) for projection in projections))
 
         return forward
 
@@ -247,6 +272,12 @@ class TorchLayers:
             return qkv
 
         return forward
+
+    def constant(self, vector: Tensor) -> Tensor:
+        return vector.to(self._device, torch.float32, copy=True)
+
+    def embedding(self, table: Tensor) -> Op[Tensor]:
+        return self._keep(table).__getitem__
 
     def vocabulary(
         self, embedding: Tensor, head: LinearWeights | None, norm: NormWeights
@@ -286,7 +317,7 @@ class TorchLayers:
 
 class ReferenceKernels(TorchLayers):
     flops_per_byte = 16
-    moe = cpu_moe
+    moe = reference_moe
 
     def __init__(self, shape: ModelShape, dtype: torch.dtype, quantized_kv: bool = False) -> None:
         super().__init__(dtype, torch.device("cpu"))
