@@ -10,6 +10,7 @@ from torch import Tensor
 from longreach_engine.config import EngineConfig, ModelShape, pages_for
 from longreach_engine.execution.backend import KVCapacity, MemoryBudget
 from longreach_engine.execution.cuda_graphs import DecodeGraphs
+from longreach_engine.execution.fast_paths import ALL_FAST_PATHS, FastPaths
 from longreach_engine.execution.gpu_runner import GPURunner
 from longreach_engine.kernels.gpu.autotune import fastest_library
 from longreach_engine.kernels.gpu.backend import TritonKernels
@@ -29,13 +30,21 @@ _AUTOTUNE_TOKENS = 2048
 class GPUBackend:
     name = "triton"
 
-    def __init__(self, config: EngineConfig, shape: ModelShape, device: str, dtype: str) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        shape: ModelShape,
+        device: str,
+        dtype: str,
+        fast_paths: FastPaths = ALL_FAST_PATHS,
+    ) -> None:
         torch_dtype = getattr(torch, dtype)
         self.device, self.dtype, self.alignment = device, dtype, 1
         self.weight_size = config.weight_size(torch_dtype.itemsize)
         self.max_step_tokens = config.max_step_tokens or max(_DEFAULT_STEP_TOKENS, 2 * config.page_size)
         # Async scheduling needs CUDA graphs, which cannot capture the host's work in a step on several ranks.
-        self.async_scheduling = config.ranks == 1
+        self.async_scheduling = fast_paths.graphs and config.ranks == 1
+        self.fast_paths = fast_paths
         self._shape, self._max_running = shape, config.max_running
         self._on_gpu, self._sharded_kv = device == "cuda", config.context_parallel > 1
         self.kernels = TritonKernels(
@@ -44,6 +53,7 @@ class GPUBackend:
             torch.device(device),
             max_batch_tokens=self.max_step_tokens + config.max_running,
             quantized_kv=config.kv_dtype == "int8",
+            native_8bit=fast_paths.native_8bit,
         )
 
     def memory_budget(self) -> MemoryBudget:
@@ -74,7 +84,7 @@ class GPUBackend:
     def profile_run(self, decoder: Decoder[Tensor], rotary_embedding: RotaryEmbedding) -> GPURunner:
         """Capture graphs and run the largest steps, on a small KV cache. This compiles every kernel."""
         pages = pages_for(self.max_step_tokens)
-        kv_cache = self.kernels.allocate_kv_cache(pages, rotary_embedding.grouping)
+        kv_cache = self._allocate_kv_cache(pages, rotary_embedding)
         runner = self._new_runner(decoder, kv_cache, rotary_embedding, pages, padding_page=0)
 
         decodes = [self._worst_case_chunk(request_id, 1) for request_id in range(1, self._max_running)]
@@ -90,8 +100,7 @@ class GPUBackend:
         self, decoder: Decoder[Tensor], rotary_embedding: RotaryEmbedding, capacity: KVCapacity
     ) -> GPURunner:
         padding_page = capacity.pages  # one more than the scheduler knows of
-        kv_cache = self.kernels.allocate_kv_cache(capacity.pages + 1, rotary_embedding.grouping)
-        kv_cache.shares_prefix_reads &= not self._sharded_kv
+        kv_cache = self._allocate_kv_cache(capacity.pages + 1, rotary_embedding)
         query_len = min(self.max_step_tokens, _AUTOTUNE_TOKENS)
         library = fastest_library(kv_cache, self._usable_libraries(kv_cache), query_len, capacity.limit)
         kv_cache.library = library
@@ -99,9 +108,16 @@ class GPUBackend:
             self.name, self.alignment = f"triton and {library.name}", library.min_query_size
         return self._new_runner(decoder, kv_cache, rotary_embedding, pages_for(capacity.limit), padding_page)
 
+    def _allocate_kv_cache(self, pages: int, rotary_embedding: RotaryEmbedding) -> TritonKVCache:
+        kv_cache = self.kernels.allocate_kv_cache(pages, rotary_embedding.grouping)
+        kv_cache.shares_prefix_reads &= self.fast_paths.cascade_attention and not self._sharded_kv
+        return kv_cache
+
     def _usable_libraries(self, kv_cache: TritonKVCache) -> list[AttentionLibrary]:
+        if not (self.fast_paths.attention_libraries and self._on_gpu):
+            return []
         quantized_kv = kv_cache.pages.scales is not None
-        if not self._on_gpu or not kv_cache.is_full_attention or quantized_kv or self._sharded_kv:
+        if not kv_cache.is_full_attention or quantized_kv or self._sharded_kv:
             return []
         return [AttentionLibrary(name, op) for name, op in attention_ops(kv_cache.device).items()]
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from longreach_engine.config import ModelShape, MoEConfig
-from longreach_engine.kernels.gpu import quantized
+from longreach_engine.kernels.gpu import quantized, w8a8
 from longreach_engine.kernels.gpu.activation import activate_and_multiply
 from longreach_engine.kernels.gpu.kv_cache import TritonKVCache
 from longreach_engine.kernels.gpu.moe import ExpertAssignments
@@ -32,9 +32,11 @@ class TritonKernels(TorchLayers):
         device: torch.device,
         max_batch_tokens: int,
         quantized_kv: bool = False,
+        native_8bit: bool = True,
     ) -> None:
         super().__init__(dtype, device)
         self._shape, self._max_batch_tokens, self._quantized_kv = shape, max_batch_tokens, quantized_kv
+        self._native_8bit = native_8bit
         on_gpu = device.type == "cuda"
         num_sms = (
             torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else _INTERPRETER_SMS
@@ -91,6 +93,8 @@ class TritonKernels(TorchLayers):
     def _multiply_quantized(self, weight: Tensor, scales: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
         if len(x) <= quantized.MAX_ROWS:
             return quantized.quantized_gemm(x, weight, scales, bias)
+        if self._native_8bit and w8a8.supports(weight):
+            return w8a8.w8a8_gemm(x, weight, scales, bias)
         return super()._multiply_quantized(weight, scales, bias, x)
 
     def _stack_experts(self, layers: Sequence[LinearWeights]) -> LinearWeights:

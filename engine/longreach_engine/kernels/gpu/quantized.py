@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-MAX_ROWS = 64  # with more, cuBLAS on a dequantized copy is faster
+MAX_ROWS = 64  # with more, arithmetic is the limit, and `w8a8.py` is faster
 _TILE_M, _TILE_N = 16, 32  # small, so that a layer with few outputs still occupies every SM
 _TILE_K_BYTES = 512
 
