@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from longreach_engine.config import PAGE_SIZE, ModelShape
+from longreach_engine.kernels.pinned_pool import PinnedPool
 
 
 def _on_stream(stream: torch.cuda.Stream | None) -> AbstractContextManager[object]:
@@ -30,6 +31,7 @@ class TensorPages:
         self.kv = torch.empty(*heads, shape.head_size, dtype=kv_dtype, device=device)
         self.scales = torch.empty(*heads, 1, device=device) if quantized else None
         self.size = shape.page_bytes(dtype.itemsize, quantized)
+        self.host_buffers = PinnedPool(self.size, pinned=device.type == "cuda")
         self._read_stream = torch.cuda.Stream() if device.type == "cuda" else None
         self._write_stream = torch.cuda.Stream() if device.type == "cuda" else None
 
@@ -43,16 +45,18 @@ class TensorPages:
             self._write_stream.wait_stream(torch.cuda.current_stream())
 
     def read(self, page: int) -> memoryview:
+        """The host cache keeps the pinned result, so its restores need no staging copy either."""
+        data = self.host_buffers.take()
         with _on_stream(self._read_stream):
-            return torch.cat([part.flatten() for part in self._byte_views(page)]).cpu().numpy().data
+            for on_device, on_host in self._pair_parts(page, data):
+                on_host.copy_(on_device)
+        return data
 
     @torch.inference_mode()
     def write(self, page: int, data: memoryview) -> None:
-        targets = self._byte_views(page)
-        sources = torch.frombuffer(data, dtype=torch.uint8).split([target.numel() for target in targets])
         with _on_stream(self._write_stream):
-            for target, source in zip(targets, sources, strict=True):
-                target.copy_(source.view(target.shape))
+            for on_device, on_host in self._pair_parts(page, data):
+                on_device.copy_(on_host)
         if self._write_stream:
             self._write_stream.synchronize()
 
@@ -68,6 +72,12 @@ class TensorPages:
 
     def _tensors(self) -> list[Tensor]:
         return [self.kv] if self.scales is None else [self.kv, self.scales]
+
+    def _pair_parts(self, page: int, data: memoryview) -> list[tuple[Tensor, Tensor]]:
+        """Each part of a page, with its place in `data`."""
+        parts = self._byte_views(page)
+        places = torch.frombuffer(data, dtype=torch.uint8).split([part.numel() for part in parts])
+        return [(part, place.view(part.shape)) for part, place in zip(parts, places, strict=True)]
 
     def _byte_views(self, page: int) -> list[Tensor]:
         slots = slice(page * PAGE_SIZE, (page + 1) * PAGE_SIZE)
