@@ -49,7 +49,7 @@ class Chunk:
     pages: "array[int]"  # the sequence's page table
     sampling: SamplingMetadata | None  # set when the chunk reaches the sequence's end
     # For async scheduling: set if the next step will decode this sequence, unless a stop token is sampled.
-    next_sampling: SamplingMetadata | None = None
+    decode_follows: bool = False
     scoring: Scoring | None = None
     admitted_step: int = 0  # the step at which the sequence last got its pages
     is_draft: bool = False  # its one token is a draft of what the chunk before it will sample

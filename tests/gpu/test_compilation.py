@@ -171,7 +171,7 @@ def serve_random_batches(runner):
         for request_id, count in enumerate(decodes + prefills):
             sampling = rng.choice(samplings if count == 1 else [None, *samplings])
             tokens, start = array("i", [0] * count), rng.randrange(6000)
-            plan.append(Chunk(request_id, tokens, start, 1, pages, sampling, next_sampling=sampling))
+            plan.append(Chunk(request_id, tokens, start, 1, pages, sampling, decode_follows=True))
         runner.run(plan)
 
 

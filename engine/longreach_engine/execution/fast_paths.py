@@ -7,10 +7,14 @@ from dataclasses import dataclass
 class FastPaths:
     """Every rank of an engine must have the same ones."""
 
-    graphs: bool = True  # CUDA graphs, and async scheduling, which needs them
+    graphs: bool = True  # CUDA graphs for steps of decodes. The next three need them.
+    mixed_graphs: bool = True  # also for small steps with prefill chunks
+    tensor_parallel_graphs: bool = True  # also on several ranks, where they capture NCCL's all-reduces
+    async_scheduling: bool = True
     cascade_attention: bool = True
     attention_libraries: bool = True  # cuDNN and FlashAttention
     native_8bit: bool = True  # W8A8 GEMMs for quantized weights, in steps of over `quantized.MAX_ROWS` tokens
+    pinned_pages: bool = True  # pinned host memory for the pages that are offloaded
 
 
 ALL_FAST_PATHS = FastPaths()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from longreach_engine.config import EngineConfig, ModelShape, pages_for
 from longreach_engine.execution.backend import KVCapacity, MemoryBudget
-from longreach_engine.execution.cuda_graphs import DecodeGraphs
+from longreach_engine.execution.cuda_graphs import StepGraphs
 from longreach_engine.execution.fast_paths import ALL_FAST_PATHS, FastPaths
 from longreach_engine.execution.gpu_runner import GPURunner
 from longreach_engine.kernels.gpu.autotune import fastest_library
@@ -42,11 +42,14 @@ class GPUBackend:
         self.device, self.dtype, self.alignment = device, dtype, 1
         self.weight_size = config.weight_size(torch_dtype.itemsize)
         self.max_step_tokens = config.max_step_tokens or max(_DEFAULT_STEP_TOKENS, 2 * config.page_size)
-        # Async scheduling needs CUDA graphs, which cannot capture the host's work in a step on several ranks.
-        self.async_scheduling = fast_paths.graphs and config.ranks == 1
         self.fast_paths = fast_paths
         self._shape, self._max_running = shape, config.max_running
         self._on_gpu, self._sharded_kv = device == "cuda", config.context_parallel > 1
+        # Under context parallelism, the sizes of a step's transfers depend on its batch.
+        ranks_allow_graphs = config.ranks == 1 or (fast_paths.tensor_parallel_graphs and not self._sharded_kv)
+        self._uses_graphs = fast_paths.graphs and ranks_allow_graphs
+        # Async scheduling keeps sampled tokens on the device, where followers could not get them.
+        self.async_scheduling = fast_paths.async_scheduling and self._uses_graphs and config.ranks == 1
         self.kernels = TritonKernels(
             shape,
             torch_dtype,
@@ -111,6 +114,7 @@ class GPUBackend:
     def _allocate_kv_cache(self, pages: int, rotary_embedding: RotaryEmbedding) -> TritonKVCache:
         kv_cache = self.kernels.allocate_kv_cache(pages, rotary_embedding.grouping)
         kv_cache.shares_prefix_reads &= self.fast_paths.cascade_attention and not self._sharded_kv
+        kv_cache.pages.host_buffers.pinned &= self.fast_paths.pinned_pages
         return kv_cache
 
     def _usable_libraries(self, kv_cache: TritonKVCache) -> list[AttentionLibrary]:
@@ -143,8 +147,14 @@ class GPUBackend:
         padding_page: int,
     ) -> GPURunner:
         graphs = None
-        if self.async_scheduling:
-            graphs = DecodeGraphs(
-                decoder, kv_cache, rotary_embedding, self._max_running, max_sequence_pages, padding_page
+        if self._uses_graphs:
+            graphs = StepGraphs(
+                decoder,
+                kv_cache,
+                rotary_embedding,
+                self._max_running,
+                self.max_step_tokens if self.fast_paths.mixed_graphs else 0,
+                max_sequence_pages,
+                padding_page,
             )
         return GPURunner(decoder, kv_cache, rotary_embedding, graphs)

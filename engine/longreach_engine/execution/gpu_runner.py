@@ -4,6 +4,9 @@ Between steps the host schedules and sends tokens. To keep the GPU busy meanwhil
 of decodes with the next one at once, on sampled tokens that are still on the device. The next plan usually
 asks for just those decodes. If it leaves one out, that result is dropped. The KV that it wrote is harmless:
 it lies past the end of its sequence, and the stream orders any later write to that slot after it.
+
+Only the forward pass runs ahead. Its logits are sampled when the plan comes, since the edits of a penalty or
+a grammar depend on the token before.
 """
 
 import time
@@ -16,7 +19,7 @@ import torch
 from torch import Tensor
 
 from longreach_engine.config import PAGE_SIZE
-from longreach_engine.execution.cuda_graphs import DecodeGraphs
+from longreach_engine.execution.cuda_graphs import StepGraphs
 from longreach_engine.execution.runner import build_batch, non_finite_chunks, run_decoder
 from longreach_engine.kernels.gpu.kv_cache import TritonKVCache
 from longreach_engine.kernels.gpu.sampling import PendingSamples, sample
@@ -49,24 +52,34 @@ class _InFlightBatch:
         return sampled | non_finite_chunks(self.plan, checksums)
 
 
+@dataclass(frozen=True)
+class _DecodesAhead:
+    """Decodes whose forward pass was queued before the scheduler planned them."""
+
+    rows: dict[tuple[int, ...], int]  # of `logits`, by `_identity`
+    logits: Tensor
+
+
 @dataclass
 class GPURunner:
     decoder: Decoder[Tensor]
     kv_cache: TritonKVCache
     rotary_embedding: RotaryEmbedding
-    graphs: DecodeGraphs | None
-    _ahead: _InFlightBatch | None = None  # the decodes that were launched before the scheduler planned them
+    graphs: StepGraphs | None
+    _ahead: _DecodesAhead | None = None
 
     @torch.inference_mode()
     def run(self, plan: Plan) -> StepResult:
         started = time.perf_counter()
         ahead, self._ahead = self._ahead, None
-        launched = {_identity(chunk) for chunk in ahead.sampled_chunks} if ahead else set()
-        remaining = [chunk for chunk in plan if _identity(chunk) not in launched]
-        in_flight = [ahead] if ahead and len(remaining) < len(plan) else []
-        if remaining:
-            in_flight.append(self._launch(remaining))
-        if plan and _is_decode_only(plan):
+        rows_ahead, in_flight = ahead.rows if ahead else {}, []
+        launched = [chunk for chunk in plan if _identity(chunk) in rows_ahead]
+        if ahead and launched:
+            rows = [rows_ahead[_identity(chunk)] for chunk in launched]
+            in_flight.append(_sample(launched, _select_rows(ahead.logits, rows)))
+        if remaining := [chunk for chunk in plan if _identity(chunk) not in rows_ahead]:
+            in_flight.append(_sample(remaining, *self._forward(remaining)))
+        if _is_decode_only(plan):
             self._ahead = self._launch_next_decodes(plan, in_flight)
 
         results = {key: token for batch in in_flight for key, token in batch.wait().items()}
@@ -74,30 +87,44 @@ class GPURunner:
         prompt_logprobs = in_flight[-1].prompt_logprobs if remaining else {}
         return StepResult(sampled, time.perf_counter() - started, prompt_logprobs)
 
-    def _launch(self, plan: Plan, device_tokens: Tensor | None = None) -> _InFlightBatch:
-        samples = wait_for_checksums = None
-        if self.graphs and _is_decode_only(plan):
-            logits = self.graphs.forward(plan, device_tokens)
+    def _forward(self, plan: Plan, device_tokens: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """As `run_decoder`, through a graph if one holds the plan. `device_tokens` replace the plan's."""
+        batch = build_batch(self.graphs.pad(plan) if self.graphs else plan, self.rotary_embedding)
+        if self.graphs and (decoder := self.graphs.decoder_for(batch)):
+            context = self.kv_cache.bind(batch, self.graphs.static_inputs)
         else:
-            context = self.kv_cache.bind(build_batch(plan, self.rotary_embedding))
-            logits, checksums = run_decoder(self.decoder, context, plan)
-            wait_for_checksums = download([checksums]) if len(checksums) else None
-        prompt_logprobs, logits = score_prompts(plan, logits)
-        if metadata := [chunk.sampling for chunk in plan if chunk.sampling]:
-            samples = sample(process_logits(logits, metadata), logits, metadata)
-        return _InFlightBatch(plan, samples, wait_for_checksums, prompt_logprobs)
+            decoder, context = self.decoder, self.kv_cache.bind(batch)
+        if device_tokens is not None:
+            context.tokens[: len(plan)] = device_tokens
+        logits, checksums = run_decoder(decoder, context, plan)
+        return logits[: sum(chunk.num_logits for chunk in plan)], checksums
 
-    def _launch_next_decodes(self, plan: Plan, in_flight: list[_InFlightBatch]) -> _InFlightBatch | None:
-        decodes = [_next_decode(chunk) for chunk in plan if chunk.next_sampling]
+    def _launch_next_decodes(self, plan: Plan, in_flight: list[_InFlightBatch]) -> _DecodesAhead | None:
+        decodes = [_next_decode(chunk) for chunk in plan if chunk.decode_follows]
         if not (decodes and self.graphs):
             return None
         request_ids = (chunk.request_id for batch in in_flight for chunk in batch.sampled_chunks)
         row_of_request = {request_id: row for row, request_id in enumerate(request_ids)}
-        (rows,) = upload(
-            [np.array([row_of_request[chunk.request_id] for chunk in decodes])], self.kv_cache.device
-        )
         sampled_tokens = torch.cat([batch.samples.tokens for batch in in_flight if batch.samples])
-        return self._launch(decodes, sampled_tokens[rows])
+        tokens = _select_rows(sampled_tokens, [row_of_request[chunk.request_id] for chunk in decodes])
+        logits, _ = self._forward(decodes, tokens)
+        return _DecodesAhead({_identity(chunk): row for row, chunk in enumerate(decodes)}, logits)
+
+
+def _sample(plan: Plan, logits: Tensor, checksums: Tensor | None = None) -> _InFlightBatch:
+    wait_for_checksums = download([checksums]) if checksums is not None and len(checksums) else None
+    prompt_logprobs, logits = score_prompts(plan, logits)
+    metadata = [chunk.sampling for chunk in plan if chunk.sampling]
+    samples = sample(process_logits(logits, metadata), logits, metadata) if metadata else None
+    return _InFlightBatch(plan, samples, wait_for_checksums, prompt_logprobs)
+
+
+def _select_rows(tensor: Tensor, rows: list[int]) -> Tensor:
+    """Indexing by the list itself would wait for the device."""
+    if rows == list(range(len(rows))):
+        return tensor[: len(rows)]
+    (indices,) = upload([np.array(rows)], tensor.device)
+    return tensor[indices]
 
 
 def _is_decode_only(plan: Plan) -> bool:
@@ -106,9 +133,7 @@ def _is_decode_only(plan: Plan) -> bool:
 
 def _next_decode(chunk: Chunk) -> Chunk:
     """Its token is a placeholder, since the host has not seen the real one."""
-    return replace(
-        chunk, tokens=array("i", [0]), start=chunk.start + 1, sampling=chunk.next_sampling, next_sampling=None
-    )
+    return replace(chunk, tokens=array("i", [0]), start=chunk.start + 1)
 
 
 def _identity(chunk: Chunk) -> tuple[int, ...]:

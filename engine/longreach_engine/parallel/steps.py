@@ -11,7 +11,6 @@ from longreach_engine.execution.runner import ModelRunner
 from longreach_engine.kernels.batch import AttentionMetadata, Batch
 from longreach_engine.kernels.interface import ForwardContext, KVCache
 from longreach_engine.messages import Sampling
-from longreach_engine.model.decoder import Decoder
 from longreach_engine.parallel.context_parallel import ContextParallelForward, expand_page_table
 from longreach_engine.parallel.pages import DistributedPages
 from longreach_engine.plan import Chunk, Plan, SamplingMetadata, StepResult
@@ -57,11 +56,19 @@ def _receive_batch(shape: ModelShape, group: ProcessGroup) -> Batch:
 
 
 def _bind(
-    kv_cache: KVCache[Any], batch: Batch, shape: ModelShape, parallel: ParallelState
+    kv_cache: Any,
+    batch: Batch,
+    shape: ModelShape,
+    parallel: ParallelState,
+    static_inputs: torch.Tensor | None = None,
 ) -> ForwardContext[Any]:
+    """`static_inputs` is the buffer that a CUDA graph reads, if the batch has one."""
     if parallel.cp_group.size > 1:
         return ContextParallelForward(kv_cache, shape, parallel.cp_group, batch)
-    return kv_cache.bind(batch)
+    context: ForwardContext[Any] = (
+        kv_cache.bind(batch) if static_inputs is None else kv_cache.bind(batch, static_inputs)
+    )
+    return context
 
 
 class _LeaderKVCache:
@@ -72,9 +79,9 @@ class _LeaderKVCache:
         self.pages = DistributedPages(own.pages, parallel.page_group)
         self.prefault = own.prefault
 
-    def bind(self, batch: Batch) -> ForwardContext[Any]:
+    def bind(self, batch: Batch, static_inputs: torch.Tensor | None = None) -> ForwardContext[Any]:
         _broadcast_batch(batch, self._parallel.batch_group)
-        return _bind(self._own, batch, self._shape, self._parallel)
+        return _bind(self._own, batch, self._shape, self._parallel, static_inputs)
 
 
 @dataclass(frozen=True)
@@ -107,10 +114,13 @@ def leader_runner(runner: Any, shape: ModelShape, parallel: ParallelState) -> Mo
 
 
 @torch.inference_mode()
-def follower_loop(
-    decoder: Decoder[Any], kv_cache: KVCache[Any], shape: ModelShape, parallel: ParallelState
-) -> NoReturn:
+def follower_loop(runner: Any, shape: ModelShape, parallel: ParallelState) -> NoReturn:
+    """The leader pads a batch before it sends it, so every rank replays the same graph, or none does."""
+    graphs = getattr(runner, "graphs", None)  # only a GPU's runner has them
     while True:
         batch = _receive_batch(shape, parallel.batch_group)
-        logits = decoder.forward(_bind(kv_cache, batch, shape, parallel))
+        if graphs and (decoder := graphs.decoder_for(batch)):
+            logits = decoder.forward(_bind(runner.kv_cache, batch, shape, parallel, graphs.static_inputs))
+        else:
+            logits = runner.decoder.forward(_bind(runner.kv_cache, batch, shape, parallel))
         parallel.batch_group.send({0: logits.new_zeros(1).cpu()})  # on a GPU, this copy waits for the step

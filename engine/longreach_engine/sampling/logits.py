@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from longreach_engine.kernels.gpu.transfer import upload
 from longreach_engine.plan import SamplingMetadata
 
 
@@ -13,7 +14,8 @@ def process_logits(logits: Tensor, sampling: list[SamplingMetadata]) -> Tensor:
         return logits
 
     def to_device(values: object) -> Tensor:
-        return torch.from_numpy(np.array(values)).to(logits.device)
+        """A copy from pageable memory would wait for the forward pass that is queued on a GPU."""
+        return upload([np.asarray(values)], logits.device)[0]
 
     processed = logits.clone()
     for row, metadata in zip(processed, sampling, strict=True):

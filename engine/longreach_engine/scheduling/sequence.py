@@ -110,7 +110,7 @@ class Sequence:
             self.tier,
             self.page_table.pages[:],
             sampling=self._sampling_metadata(0) if reaches_end else None,
-            next_sampling=self._sampling_metadata(1) if reaches_end and decode_follows else None,
+            decode_follows=reaches_end and decode_follows,
             scoring=scoring,
             admitted_step=self.admitted_step,
         )

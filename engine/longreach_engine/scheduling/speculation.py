@@ -41,7 +41,7 @@ class Speculator:
                 chunks += [sequence.chunk(count, decode_follows), *sequence.draft_chunks(draft_tokens)]
             except Exception as error:  # from its logits processors
                 fail(sequence, error)
-        self._decodes_in_flight = any(chunk.next_sampling for chunk in chunks)
+        self._decodes_in_flight = any(chunk.decode_follows for chunk in chunks)
         return chunks
 
     def _propose(self, sequences: list[Sequence]) -> dict[Sequence, list[int]]:
@@ -68,7 +68,7 @@ class Speculator:
 
     def _reserve_lookahead_slots(self, sequence: Sequence, wanted: int) -> int:
         """Allocate slots for up to `wanted` decodes after this step's, and return how many."""
-        if not wanted or sequence.uncomputed > 1 or sequence.processors.active:
+        if not wanted or sequence.uncomputed > 1:
             return 0
         count = min(wanted, sequence.tokens_left(self._info.limit) - 1)
         while self._info.tiers.of(sequence.length + count) != sequence.tier:

@@ -34,7 +34,7 @@ def serve(config: EngineConfig) -> None:
         model = load_model(config, parallel)
         kv_cache = model.runner.kv_cache
         threading.Thread(target=page_thread, args=(kv_cache.pages, model.info.device), daemon=True).start()
-        follower_loop(model.decoder, kv_cache, model.shape, parallel)
+        follower_loop(model.runner, model.shape, parallel)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from longreach_engine.startup.core import load_core
 from longreach_engine.startup.model import load_model
 from longreach_engine.system.process_groups import ParallelState, ProcessGroup
 from support.driving import BACKENDS, TEST_DEFAULTS, Driver
+from support.graphs import record_replays
 from support.models import FAMILIES, WINDOW, assert_matches_transformers, token_ids, write_model
 
 
@@ -73,7 +74,7 @@ def threaded_ranks(folder, context, tensor, **settings):
         threading.Thread(
             target=quietly, args=(serve_pages, model.runner.kv_cache.pages, parallel.page_group)
         ).start()
-        follower_loop(model.decoder, model.runner.kv_cache, model.shape, parallel)
+        follower_loop(model.runner, model.shape, parallel)
 
     def quietly(work, *arguments):
         with suppress(Ended):
@@ -138,6 +139,30 @@ def test_a_cold_prefill_passes_kv_and_a_short_turn_on_it_passes_queries(tiny, mo
         rings.clear()
         assert driver.run(token_ids(210))[0].cached_tokens == 200
         assert not rings
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a graph cannot capture these threads' collectives")
+def test_every_tensor_parallel_rank_replays_a_graph_for_decodes_and_mixed_steps(tiny, monkeypatch):
+    from triton.runtime.interpreter import GridExecutor
+
+    launch, one_at_a_time = GridExecutor.__call__, threading.Lock()  # the interpreter is not thread-safe
+
+    def locked_launch(*arguments, **options):
+        with one_at_a_time:
+            return launch(*arguments, **options)
+
+    monkeypatch.setattr(GridExecutor, "__call__", locked_launch)
+    prompts, replays = (token_ids(5), token_ids(20, seed=1)), record_replays(monkeypatch)
+    with threaded_ranks(tiny, 1, 2, max_context=256, **BACKENDS["triton"][0]) as driver:
+        replays.clear()
+        driver.add(prompts[0], 4)
+        driver.step()
+        driver.add(prompts[1], 2)
+        driver.finish()
+    assert list(replays.values()) == [[8, 24, 2, 1]] * 2
+    for request, prompt in enumerate(prompts):
+        assert_matches_transformers(tiny, prompt, driver.outputs[request])
 
 
 def test_a_tensor_split_that_does_not_divide_is_refused(tiny):

@@ -17,8 +17,8 @@ from longreach_engine.kernels.gpu.layout import LayerKV, Partials
 from longreach_engine.kernels.gpu.library_attention import MAX_RUNS, AttentionLibrary, ChunkRuns
 from longreach_engine.kernels.gpu.merge import merge_partials
 from longreach_engine.kernels.gpu.rope_and_cache import rotate_and_store
-from longreach_engine.kernels.gpu.shared_prefix import plan_cascade
-from longreach_engine.kernels.gpu.split_k import Ints, max_partials, plan_split_k
+from longreach_engine.kernels.gpu.shared_prefix import max_prefix_tasks, plan_cascade
+from longreach_engine.kernels.gpu.split_k import Ints, max_partials, max_tasks, plan_split_k
 from longreach_engine.kernels.gpu.tiles import AttentionTiles
 from longreach_engine.kernels.gpu.transfer import upload
 from longreach_engine.kernels.interface import UNSHARDED, AttentionState, KVShard, ShardAttention
@@ -74,11 +74,11 @@ class TritonKVCache:
         self.library: AttentionLibrary | None = None
 
     def bind(self, batch: Batch, buffer: Tensor | None = None) -> TritonForwardContext:
-        """`buffer` is for CUDA graphs: equally many decodes always put an input at the same address in it."""
-        inputs: list[np.ndarray] = [batch.tokens, batch.slots, batch.logits_indices, *batch.cos, *batch.sin]
-        plan, (tokens, slots, logits_indices, *angles) = self._plan(
-            batch.attention, UNSHARDED, inputs, buffer
-        )
+        """`buffer` is for CUDA graphs: batches of equally many tokens give `attend` and `rotate_and_store`
+        the same launches, on the same addresses in it.
+        """
+        inputs: list[np.ndarray] = [batch.tokens, batch.slots, *batch.cos, *batch.sin]
+        plan, (tokens, slots, *angles) = self._plan(batch.attention, UNSHARDED, inputs, buffer)
         cos, sin = angles[: len(batch.cos)], angles[len(batch.cos) :]
 
         def store(layer: int, qkv: Tensor) -> Tensor:
@@ -89,7 +89,9 @@ class TritonKVCache:
         attend = partial(self._attend, plan)
         if len(batch.logits_indices) == len(batch.tokens):
             return TritonForwardContext(tokens, store, lambda rows: rows, attend, attend)
-        logits_plan, _ = self._plan(batch.logits_attention(), UNSHARDED, [])
+        logits_plan, (logits_indices,) = self._plan(
+            batch.logits_attention(), UNSHARDED, [batch.logits_indices]
+        )
         attend_logits_rows = partial(self._attend, logits_plan)
         return TritonForwardContext(
             tokens, store, lambda rows: rows[logits_indices], attend, attend_logits_rows
@@ -123,13 +125,15 @@ class TritonKVCache:
         buffer: Tensor | None = None,
     ) -> tuple[_AttentionPlan, list[Tensor]]:
         """Plan attention, and upload the plan in one copy with `other_inputs`, which are returned too."""
-        if self.library:
+        if self.library and buffer is None:
             metadata, library_chunks, extra_partials = self.library.take_runs(metadata)
         else:
             library_chunks, extra_partials = [], np.zeros_like(metadata.query_lens)
         planner = plan_cascade if self.shares_prefix_reads and shard == UNSHARDED else plan_split_k
         plan = planner(metadata, self.shape.gqa_group, self._tiles, extra_partials)
-        # The page tables go last, because only their size varies among batches of equally many decodes.
+        if buffer is not None:
+            plan = plan.padded(*self._max_tasks(int(metadata.query_lens.sum())))
+        # The page tables go last, because only their size varies among a graph's batches.
         plan_arrays = plan.decode_tasks, plan.prefill_tasks, plan.partial_starts, metadata.page_tables
         *uploaded, decode_tasks, prefill_tasks, partial_starts, page_tables = upload(
             [*other_inputs, *plan_arrays], self.device, buffer
@@ -140,6 +144,12 @@ class TritonKVCache:
             if len(tasks)
         ]
         return _AttentionPlan(launches, library_chunks, partial_starts, plan.partial_starts), uploaded
+
+    def _max_tasks(self, tokens: int) -> tuple[int, int]:
+        decode_tasks, prefill_tasks = max_tasks(tokens, self.shape.gqa_group, self._tiles)
+        if self.shares_prefix_reads:
+            prefill_tasks += max_prefix_tasks(tokens, self.shape.gqa_group, self._tiles)
+        return decode_tasks, prefill_tasks
 
     def _attend(self, plan: _AttentionPlan, layer: int, qkv: Tensor) -> Tensor:
         out = qkv.new_empty(len(qkv), self.shape.heads * self.shape.head_size)

@@ -29,7 +29,7 @@ _MIN_GROUP_SIZE = 3  # fewer decodes gain too little
 def plan_cascade(
     metadata: AttentionMetadata, gqa_group: int, tiles: AttentionTiles, extra_partials: Ints
 ) -> SplitKPlan:
-    """As `plan_split_k`. The plan's sizes do not depend on who shares what, so a CUDA graph can replay it."""
+    """As `plan_split_k`, with the shared prefixes as further prefill tasks."""
     decodes, tile = int((metadata.query_lens == 1).sum()), tiles.prefill
     if decodes < _MIN_GROUP_SIZE:
         return plan_split_k(metadata, gqa_group, tiles, extra_partials)
@@ -67,7 +67,13 @@ def plan_cascade(
             )
 
     tasks = [task for group in groups for task in prefix_tasks(group)]
-    max_query_tiles = decodes // _MIN_GROUP_SIZE + decodes * gqa_group // tile.rows
-    padded = np.zeros((max(max_query_tiles, SHARED_PREFIX_WAVES * tile.wave), TASK_COLUMNS), np.int32)
-    padded[: len(tasks)] = np.reshape(tasks, (-1, TASK_COLUMNS))
-    return replace(plan, prefill_tasks=np.concatenate([plan.prefill_tasks, padded]))
+    table = np.array(tasks, np.int32).reshape(-1, TASK_COLUMNS)
+    return replace(plan, prefill_tasks=np.concatenate([plan.prefill_tasks, table]))
+
+
+def max_prefix_tasks(tokens: int, gqa_group: int, tiles: AttentionTiles) -> int:
+    """A bound on the tasks that shared prefixes add to any step of that many tokens."""
+    if tokens < _MIN_GROUP_SIZE:
+        return 0
+    query_tiles = tokens // _MIN_GROUP_SIZE + tokens * gqa_group // tiles.prefill.rows
+    return max(query_tiles, SHARED_PREFIX_WAVES * tiles.prefill.wave)

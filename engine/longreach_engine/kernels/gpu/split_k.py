@@ -43,6 +43,14 @@ class SplitKPlan:
     prefill_tasks: Ints
     partial_starts: Ints  # [tokens + 1] token t has the partials from entry t up to entry t + 1
 
+    def padded(self, decode_tasks: int, prefill_tasks: int) -> "SplitKPlan":
+        """With empty tasks added up to those numbers, since a CUDA graph's launches have fixed grids."""
+        return SplitKPlan(
+            _pad(self.decode_tasks, decode_tasks),
+            _pad(self.prefill_tasks, prefill_tasks),
+            self.partial_starts,
+        )
+
 
 def plan_split_k(
     metadata: AttentionMetadata,
@@ -51,9 +59,7 @@ def plan_split_k(
     extra_partials: Ints,
     equal_splits: Sequence[SharedPrefixGroup] = (),
 ) -> SplitKPlan:
-    """If every chunk is a decode, the plan's sizes depend only on their number, as CUDA graphs need.
-
-    Each token of chunk i gets extra_partials[i] partials after its tasks' own, for the caller to fill.
+    """Each token of chunk i gets extra_partials[i] partials after its tasks' own, for the caller to fill.
     The chunks of each group in `equal_splits` are split equally many ways.
     """
     query_lens, context_lens = metadata.query_lens, metadata.context_lens
@@ -72,7 +78,7 @@ def plan_split_k(
     partial_starts = np.append(0, partials_per_token.repeat(query_lens).cumsum()).astype(np.int32)
     first_tokens = query_lens.cumsum() - query_lens
 
-    def task_table(tile: TileConfig, query_tiles: Ints, min_tasks: int) -> Ints:
+    def task_table(tile: TileConfig, query_tiles: Ints) -> Ints:
         # From here on, each array has an entry for each task.
         chunk, index_in_chunk = _enumerate_tasks(query_tiles * splits)
         query_tile, split = np.divmod(index_in_chunk, splits[chunk])
@@ -90,15 +96,21 @@ def plan_split_k(
             partial_offset=partial_starts[first_token] + split - first_token * partial_stride,
             partial_stride=partial_stride,
         )
-        table = np.zeros((max(len(chunk), min_tasks), TASK_COLUMNS), np.int32)
-        table[: len(chunk)] = np.stack(columns, axis=1)[::-1]  # a prefill's longest tasks start first
-        return table
+        return np.stack(columns, axis=1, dtype=np.int32)[::-1]  # a prefill's longest tasks start first
 
     return SplitKPlan(
-        task_table(tiles.decode, decode_tiles, min_tasks=tiles.decode.max_tasks(int(decode_tiles.sum()))),
-        task_table(tiles.prefill, prefill_tiles, min_tasks=0),
+        task_table(tiles.decode, decode_tiles),
+        task_table(tiles.prefill, prefill_tiles),
         partial_starts,
     )
+
+
+def max_tasks(tokens: int, gqa_group: int, tiles: AttentionTiles) -> tuple[int, int]:
+    """Bounds on the decode and prefill tasks of any step of that many tokens."""
+    decode_tiles = tokens * -(-gqa_group // tiles.decode.rows)
+    prefill_chunks = tokens // max(2, tiles.decode.rows // gqa_group + 1)  # each may end in a partial tile
+    prefill_tiles = prefill_chunks + tokens * gqa_group // tiles.prefill.rows if prefill_chunks else 0
+    return tiles.decode.max_tasks(decode_tiles), tiles.prefill.max_tasks(prefill_tiles)
 
 
 def max_partials(tokens: int, gqa_group: int, tiles: AttentionTiles) -> int:
@@ -106,6 +118,10 @@ def max_partials(tokens: int, gqa_group: int, tiles: AttentionTiles) -> int:
     decode_wave_tokens, prefill_wave_tokens = (tile.wave * -(-tile.rows // gqa_group) for tile in tiles)
     own = 2 * tokens + 3 * (decode_wave_tokens + prefill_wave_tokens)
     return own + SHARED_PREFIX_WAVES * prefill_wave_tokens
+
+
+def _pad(tasks: Ints, count: int) -> Ints:
+    return np.concatenate([tasks, np.zeros((count - len(tasks), TASK_COLUMNS), np.int32)])
 
 
 def _count_splits(tile: TileConfig, query_tiles: Ints, pages: Ints) -> Ints:
