@@ -24,9 +24,11 @@ class Heartbeat:
     """A thread that all-gathers each rank's exit message, which is empty while the rank is healthy.
 
     On the first message it exits the process, even if the main thread is blocked in a collective.
+    That skips all other clean-up, so it calls `before_exit`.
     """
 
-    def __init__(self, report_error: Callable[[str], None]) -> None:
+    def __init__(self, report_error: Callable[[str], None], before_exit: Callable[[], None]) -> None:
+        self._before_exit = before_exit
         self._report_error, self._message, self._send_now = report_error, "", threading.Event()
         threading.Thread(target=self._run, daemon=True).start()
 
@@ -56,6 +58,7 @@ class Heartbeat:
         except RuntimeError:
             message = "A rank has died or cannot be reached, so all of them stop."
         try:
+            self._before_exit()
             if message != _CLEAN_EXIT:
                 self._report_error(message)
         finally:

@@ -35,8 +35,7 @@ def init_distributed(
 
     The caller must close `cleanup` before its process exits.
     """
-    starts_followers = not under_torchrun() and _RENDEZVOUS_FILE not in os.environ
-    if starts_followers:
+    if not under_torchrun() and _RENDEZVOUS_FILE not in os.environ:
         _start_followers(config, cleanup)
     # gloo's threads inherit this policy. Otherwise one that wakes preempts a sender, and spins on its lock.
     with suppress(OSError):
@@ -53,15 +52,10 @@ def init_distributed(
     except RuntimeError as error:
         cause = str(error).splitlines()[0]
         raise StartupError(f"The rendezvous of the {config.ranks} ranks failed: {cause}") from None
-    heartbeat = Heartbeat(report_error)
+    heartbeat = Heartbeat(report_error, before_exit=_remove_rendezvous_file)
     cleanup.callback(heartbeat.exit_all)
     with heartbeat.exit_all_on_error():
-        try:
-            parallel = _form_groups(config)
-        finally:
-            if rendezvous_file and starts_followers:
-                shutil.rmtree(Path(rendezvous_file).parent)
-        yield parallel, heartbeat
+        yield _form_groups(config), heartbeat
 
 
 def set_cuda_device() -> None:
@@ -95,6 +89,14 @@ def _start_followers(config: EngineConfig, cleanup: ExitStack) -> None:
         signal.signal(number, handler)
 
 
+def _remove_rendezvous_file() -> None:
+    """NCCL's monitor polls the file for as long as a rank lives. Every rank tries, as any may be killed."""
+    if name := os.environ.get(_RENDEZVOUS_FILE):
+        with suppress(OSError):
+            Path(name).unlink(missing_ok=True)
+            Path(name).parent.rmdir()
+
+
 def _form_groups(config: EngineConfig) -> ParallelState:
     local_ranks, on_gpu = int(os.environ["LOCAL_WORLD_SIZE"]), choose_device(config) == "cuda"
     if on_gpu:
@@ -107,7 +109,6 @@ def _form_groups(config: EngineConfig) -> ParallelState:
     cp_group, tp_group = (_own_group(rows, "nccl" if on_gpu else "gloo") for rows in (mesh.T, mesh))
     for group in (cp_group, tp_group):  # NCCL connects at the first collective, which every rank must join
         group.all_reduce(torch.zeros(1, device="cuda" if on_gpu else "cpu"))
-    batch_group.all_reduce(torch.zeros(1))  # a barrier, after which no rank needs the rendezvous file
     return ParallelState(batch_group, page_group, cp_group, tp_group, local_ranks)
 
 

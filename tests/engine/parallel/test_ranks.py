@@ -82,11 +82,13 @@ async def test_ranks_match_across_tiers_hits_preemption_abort_and_the_disk(model
     eventually(lambda: gone(ranks))
 
 
-def test_ranks_listen_on_loopback_and_one_that_is_killed_ends_them_all(tiny):
+def test_ranks_listen_on_loopback_and_one_that_is_killed_ends_them_all(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     with serving(tiny, "--tensor-parallel", "2", "--max-context", "99999", "--rope", "none") as server:
         ranks = psutil.Process(server.process.pid).children(recursive=True)
         sockets = [each for rank in ranks for each in rank.net_connections()]
         assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
+        assert list(tmp_path.glob("tmp*/ranks")), "NCCL's monitor goes on polling the rendezvous file"
         body = {
             "model": server.model,
             "prompt": "the",
@@ -102,6 +104,7 @@ def test_ranks_listen_on_loopback_and_one_that_is_killed_ends_them_all(tiny):
         assert server.process.wait(120) == 1
         assert "A rank has died" in server.process.stderr.read()
         eventually(lambda: gone(ranks))
+    assert not list(tmp_path.glob("tmp*"))
 
 
 def test_stopping_before_the_rendezvous_leaves_nothing_behind(tiny, tmp_path):
@@ -116,13 +119,14 @@ def test_stopping_before_the_rendezvous_leaves_nothing_behind(tiny, tmp_path):
     assert not list(tmp_path.glob("tmp*"))
 
 
-def test_the_triton_kernels_run_on_two_ranks(tiny):
+@pytest.mark.parametrize("parallelism", ["context_parallel", "tensor_parallel"])
+def test_the_triton_kernels_run_on_two_ranks(tiny, parallelism):
     if torch.cuda.device_count() == 1:
         pytest.skip("with a GPU the interpreter is off, and each rank needs its own")
     settings, prompt = BACKENDS["triton"][0] | {"dtype": "float32", "max_context": 256}, token_ids(63)
 
     async def reply():
-        async with Engine(EngineConfig(str(tiny), context_parallel=2, **settings)) as engine:
+        async with Engine(EngineConfig(str(tiny), **{parallelism: 2}, **settings)) as engine:
             return [each async for each in engine.generate(prompt, Sampling(3, ignore_eos=True, logprobs=3))]
 
     assert_matches_transformers(tiny, prompt, asyncio.run(reply()))
