@@ -12,7 +12,9 @@ from longreach_engine.cache.levels import LowerLevels
 from longreach_engine.cache.prefix import PrefixCache
 from longreach_engine.messages import Request
 from longreach_engine.sampling.grammars import GrammarCompiler
-from longreach_engine.startup.core import load_core
+from longreach_engine.startup.core import build_core
+from longreach_engine.startup.model import load_model
+from longreach_engine.system.process_groups import SINGLE_RANK
 from support.models import LIMIT
 
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -21,7 +23,11 @@ BACKENDS = {  # the settings that choose each, and how far its logprobs may be f
     "numba": ({"dtype": "bfloat16"}, 0.2),
     "triton": ({"kernels": "triton", "device": TRITON_DEVICE, "kv_memory": 2**21, "max_running": 4}, 1e-3),
 }
-EACH_BACKEND = ["reference", *(pytest.param(name, marks=pytest.mark.slow) for name in ("numba", "triton"))]
+if TRITON_DEVICE == "cuda":  # Triton's interpreter multiplies bfloat16 wrongly
+    BACKENDS["triton-bfloat16"] = (BACKENDS["triton"][0] | {"dtype": "bfloat16"}, 0.3)
+EACH_BACKEND = [
+    pytest.param(name, marks=[] if name == "reference" else pytest.mark.slow) for name in BACKENDS
+]
 # Steps are bounded by tokens alone, so that how a prefill is chunked does not depend on the machine's speed.
 TEST_DEFAULTS = {"device": "cpu", "dtype": "float32", "max_context": LIMIT, "step_time": 3600}
 
@@ -37,7 +43,9 @@ class Driver:
 
     @classmethod
     def load(cls, model, **settings):
-        return cls(load_core(EngineConfig(str(model), **TEST_DEFAULTS | settings)))
+        """With no self-check, whose fallback would hide a broken fast path from the tests."""
+        config = EngineConfig(str(model), **TEST_DEFAULTS | settings)
+        return cls(build_core(config, load_model(config, SINGLE_RANK, self_check=False)))
 
     def add(self, prompt, max_tokens=8, namespace=(), **sampling):
         request = next(self._ids)

@@ -1,6 +1,7 @@
 """Resolving `auto` to a dtype and a set of kernels."""
 
 import os
+from dataclasses import replace
 from importlib.util import find_spec
 
 import torch
@@ -8,21 +9,37 @@ import torch
 from longreach_engine.config import EngineConfig, ModelShape
 from longreach_engine.errors import StartupError
 from longreach_engine.execution.backend import Backend, CPUBackend
+from longreach_engine.execution.fast_paths import ALL_FAST_PATHS, FastPaths
 from longreach_engine.kernels.reference import ReferenceKernels
 from longreach_engine.system.device import choose_device
 
 _TRITON_MAX_HEAD_SIZE = 256
 
 
-def choose_backend(config: EngineConfig, shape: ModelShape, threads: int) -> Backend:
+def choose_backend(
+    config: EngineConfig, shape: ModelShape, threads: int, fast_paths: FastPaths = ALL_FAST_PATHS
+) -> Backend:
     device = choose_device(config)
     has_fp8 = torch.cuda.get_device_capability() >= (8, 9) if device == "cuda" else config.kernels == "triton"
     if config.quantize == "fp8" and not has_fp8:
         raise StartupError("--quantize fp8 needs an Ada, Hopper or later GPU. Use --quantize int8.")
     if device == "cuda" or config.kernels == "triton":
         torch.set_num_threads(threads)
-        return _triton_backend(config, shape, device)
+        return _triton_backend(config, shape, device, fast_paths)
     return _cpu_backend(config, shape, threads)
+
+
+def reference_backend(config: EngineConfig, shape: ModelShape, threads: int) -> Backend:
+    """`config` names its dtype."""
+    torch.set_num_threads(threads)
+    torch_dtype = getattr(torch, config.dtype)
+    kernels = ReferenceKernels(shape, torch_dtype, config.kv_dtype == "int8")
+    weight_size = config.weight_size(torch_dtype.itemsize)
+    return CPUBackend(config.dtype, "reference", kernels, weight_size, _cpu_step_tokens(config))
+
+
+def _cpu_step_tokens(config: EngineConfig) -> int:
+    return config.max_step_tokens or max(2048, 2 * config.page_size)
 
 
 def _cpu_backend(config: EngineConfig, shape: ModelShape, threads: int) -> Backend:
@@ -31,23 +48,16 @@ def _cpu_backend(config: EngineConfig, shape: ModelShape, threads: int) -> Backe
     from longreach_engine.kernels.cpu.packing import WEIGHT_SIZE
 
     dtype = "bfloat16" if config.dtype == "auto" else config.dtype
-    max_step_tokens = config.max_step_tokens or max(2048, 2 * config.page_size)
-    quantized_kv = config.kv_dtype == "int8"
     reason = unsupported_reason(shape) if dtype == "bfloat16" else f"they compute in bfloat16, not {dtype}"
     if config.kernels == "numba" and reason:
         raise StartupError(f"The Numba kernels cannot run this: {reason}. Use --kernels reference.")
     if config.kernels == "reference" or reason:
-        torch.set_num_threads(threads)
-        torch_dtype = getattr(torch, dtype)
-        reference = ReferenceKernels(shape, torch_dtype, quantized_kv)
-        return CPUBackend(
-            dtype, "reference", reference, config.weight_size(torch_dtype.itemsize), max_step_tokens
-        )
-    numba = NumbaKernels(shape, threads, quantized_kv)
-    return CPUBackend(dtype, "numba", numba, config.weight_size(WEIGHT_SIZE), max_step_tokens)
+        return reference_backend(replace(config, dtype=dtype), shape, threads)
+    numba = NumbaKernels(shape, threads, config.kv_dtype == "int8")
+    return CPUBackend(dtype, "numba", numba, config.weight_size(WEIGHT_SIZE), _cpu_step_tokens(config))
 
 
-def _triton_backend(config: EngineConfig, shape: ModelShape, device: str) -> Backend:
+def _triton_backend(config: EngineConfig, shape: ModelShape, device: str, fast_paths: FastPaths) -> Backend:
     if not find_spec("triton"):
         raise StartupError("The Triton kernels need the triton package. Install it, or use --device cpu.")
     if shape.head_size > _TRITON_MAX_HEAD_SIZE:
@@ -61,4 +71,5 @@ def _triton_backend(config: EngineConfig, shape: ModelShape, device: str) -> Bac
     from longreach_engine.execution.gpu_backend import GPUBackend  # imports triton
 
     default_dtype = "float32" if interpreted else "bfloat16"
-    return GPUBackend(config, shape, device, default_dtype if config.dtype == "auto" else config.dtype)
+    dtype = default_dtype if config.dtype == "auto" else config.dtype
+    return GPUBackend(config, shape, device, dtype, fast_paths)

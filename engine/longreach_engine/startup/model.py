@@ -28,6 +28,7 @@ from longreach_engine.positions.rules import choose_tiers
 from longreach_engine.startup.backend import choose_backend
 from longreach_engine.startup.cache import check_cache_dir, check_level_sizes, level_names
 from longreach_engine.startup.capacity import report_capacity, size_kv_cache
+from longreach_engine.startup.failures import as_startup_error
 from longreach_engine.startup.weight_shapes import weight_shapes
 from longreach_engine.system import host
 from longreach_engine.system.process_groups import ParallelState
@@ -49,6 +50,7 @@ def load_model(
     config: EngineConfig,
     parallel: ParallelState,
     on_checkpoint: Callable[[CheckpointInfo], None] | None = None,
+    self_check: bool = True,
 ) -> LoadedModel:
     """`on_checkpoint` is called once the engine's own checks have passed, before it fetches the weights."""
     folder = download_config_files(config.model)
@@ -60,7 +62,8 @@ def load_model(
             on_checkpoint(checkpoint)
         return FileWeights(download_weights(config.model, folder), hashed, tied)
 
-    return build_model(config, parallel, folder, open_weights)
+    with as_startup_error():
+        return build_model(config, parallel, folder, open_weights, self_check=self_check)
 
 
 def build_model(
@@ -68,10 +71,16 @@ def build_model(
     parallel: ParallelState,
     folder: Path,
     open_weights: Callable[[CheckpointInfo, bool], Weights],
+    base: ModelConfig | None = None,
+    make_backend: Callable[[EngineConfig, ModelShape, int], Backend] = choose_backend,
+    self_check: bool = False,
 ) -> LoadedModel:
-    """`open_weights` may start a long download, so all that can be checked is checked before it."""
+    """`open_weights` may start a long download, so all that can be checked is checked before it.
+
+    `base` takes the place of the folder's config. `self_check` applies only to a GPU.
+    """
     is_leader = parallel.batch_group.rank == 0
-    base = read_model_config(folder, config.rope_base)
+    base = base or read_model_config(folder, config.rope_base)
     adapter = read_adapter(config, base) if config.adapter else None
     model = adapter.adapt(base) if adapter else base
     if adapter:
@@ -81,7 +90,7 @@ def build_model(
     limit = config.max_context or tiers.default_limit
     shape = shard_shape(model.shape.within(limit), config.tensor_parallel)
     threads = config.threads or max(host.usable_cores() // parallel.local_ranks, 1)
-    backend = choose_backend(config, shape, threads)
+    backend = make_backend(config, shape, threads)
     max_positions = max(
         limit, backend.max_step_tokens
     )  # the profiling run has a full step, whatever the limit
@@ -102,6 +111,13 @@ def build_model(
     capacity_within(budget)  # raises if the model cannot fit
     if is_leader:
         _warn_of_unused_parts(config, folder, model)
+    if self_check and backend.device == "cuda":
+        from longreach_engine.startup.self_check import choose_fast_paths  # which builds models with this
+
+        fast_paths = choose_fast_paths(
+            replace(config, threads=threads), folder, model, shape, parallel.batch_group
+        )
+        backend = choose_backend(config, shape, threads, fast_paths)
     weights = open_weights(checkpoint, base.shape.tied)
     if adapter:
         weights = AdaptedWeights(weights, adapter, base.shape)
