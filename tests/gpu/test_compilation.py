@@ -55,9 +55,10 @@ CASES = [
     Case(90, "bfloat16", 128, 4, "llama", "dynamic-ntk", "auto", "none"),
     Case(80, "float16", 256, 2, "gemma3_text", "grouped", "int8", "none"),
     Case(90, "float16", 80, 7, "llama", "grouped", "int8", "fp8"),
+    Case(89, "bfloat16", 128, 4, "llama", "dynamic-ntk", "auto", "none"),  # the tightest fit in shared memory
 ]
 SHARDED_CASE = CASES[1]
-SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # for 80, the least that any Ampere GPU has
+SHARED_MEMORY = {80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # for 80, the least that any Ampere GPU has
 CAPACITY = KVCapacity(pages=100, limit=6400)
 
 

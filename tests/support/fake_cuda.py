@@ -1,0 +1,153 @@
+"""A stand-in for an H100, on which the engine's CUDA-only branches run with no GPU and no arithmetic.
+
+Device tensors are meta tensors, with shapes and strides but no data, that give their device as CUDA.
+(FakeTensorMode does the same, but needs a CUDA build of torch.) Host tensors are real. `torch.cuda` and
+Triton's launches are replaced, and `FakeCUDA.events` records what was asked of the device.
+"""
+
+from collections import Counter
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+from triton.runtime.jit import KernelInterface
+
+from longreach_engine.startup import backend
+
+_MEMORY = 80 << 30
+_READS = {"item", "tolist", "numpy", "cpu", "equal", "__bool__", "__int__", "__float__", "__index__"}
+_PROPERTIES = {"device": torch.device("cuda", 0), "is_cuda": True}
+
+
+def _is_on_gpu(value):
+    return torch.is_tensor(value) and value.is_meta
+
+
+def _cuda_to_meta(value):
+    is_cuda = isinstance(value, str | torch.device) and str(value).startswith("cuda")
+    return torch.device("meta") if is_cuda else value
+
+
+def _zeros_on_host(value):
+    return torch.zeros(value.shape, dtype=value.dtype) if _is_on_gpu(value) else value
+
+
+class _RecordOps(TorchDispatchMode):
+    """An op whose result's shape depends on data, such as `nonzero`, is a sync too, and raises in here."""
+
+    def __init__(self, record):
+        super().__init__()
+        self._record = record
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        is_free = op.is_view or "empty" in op.__name__ or "view" in op.__name__
+        if not is_free and any(map(_is_on_gpu, tree_leaves(result))):
+            self._record("launch", op.__name__)
+            inputs = [leaf for leaf in tree_leaves(args) if torch.is_tensor(leaf) and leaf.ndim]
+            is_blocking = not (kwargs or {}).get("non_blocking") and args[-1] is not True
+            if is_blocking and not all(map(_is_on_gpu, inputs)):
+                self._record("sync", op.__name__)
+        return result
+
+
+class FakeCUDA(TorchFunctionMode):
+    """An event is a "launch" of a kernel or a copy, a graph's "replay", or a "sync" with the host."""
+
+    def __init__(self, monkeypatch):
+        super().__init__()
+        self.events, self.graphs, self._capturing = [], [], None
+        monkeypatch.delenv("TRITON_INTERPRET")
+        monkeypatch.setattr(backend, "choose_device", lambda config: "cuda")
+        monkeypatch.setattr(KernelInterface, "__getitem__", lambda kernel, grid: self._launcher(kernel))
+        for name, value in self._torch_cuda().items():
+            monkeypatch.setattr(torch.cuda, name, value)
+
+    def record(self, kind, name):
+        (self._capturing.events if self._capturing else self.events).append((kind, name))
+
+    def take_counts(self):
+        """How many events of each kind there have been since the last call, outside captures."""
+        counts = Counter(kind for kind, _ in self.events)
+        self.events.clear()
+        return counts
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name = function.__name__
+        if name == "__get__":
+            is_faked = function.__self__.__name__ in _PROPERTIES and _is_on_gpu(args[0])
+            return _PROPERTIES[function.__self__.__name__] if is_faked else function(*args)
+        args, kwargs = tree_map(_cuda_to_meta, (args, dict(kwargs or {})))
+        kwargs.pop("pin_memory", None)
+        leaves = tree_leaves((args, kwargs))
+        to_host = name == "to" and any(str(each) == "cpu" for each in leaves if not torch.is_tensor(each))
+        into_host = name == "copy_" and not _is_on_gpu(args[0])
+        if (name in _READS or to_host or into_host) and any(map(_is_on_gpu, leaves)):
+            self.record("launch" if kwargs.get("non_blocking") else "sync", name)
+            return function(*map(_zeros_on_host, args), **kwargs)
+        with _RecordOps(self.record):
+            return function(*args, **kwargs)
+
+    def _launcher(self, kernel):
+        def launch(*arguments, **options):
+            tensors = [leaf for leaf in tree_leaves((arguments, options)) if torch.is_tensor(leaf)]
+            assert all(map(_is_on_gpu, tensors)), f"{kernel} was given a host tensor"
+            self.record("launch", kernel.fn.__name__)
+
+        return launch
+
+    def _torch_cuda(self):
+        cuda = self
+
+        class Event:
+            def __init__(self, *arguments, **options): ...
+
+            def record(self, stream=None): ...
+
+            def synchronize(self):
+                cuda.record("sync", "synchronize")
+
+        class Stream(Event):
+            def record_event(self):
+                return Event()
+
+            def wait_stream(self, other): ...
+
+            def wait_event(self, event): ...
+
+        class Graph:
+            def __init__(self):
+                self.events = []
+
+            def replay(self):
+                cuda.record("replay", self)
+
+        @contextmanager
+        def capture(graph, **options):
+            self._capturing = graph
+            self.graphs.append(graph)
+            try:
+                yield
+            finally:
+                self._capturing = None
+
+        return {
+            "Event": Event,
+            "Stream": Stream,
+            "CUDAGraph": Graph,
+            "graph": capture,
+            "graph_pool_handle": lambda: (0, 1),
+            "stream": lambda stream: nullcontext(),
+            "current_stream": Stream,
+            "synchronize": Event().synchronize,
+            "empty_cache": lambda: None,
+            "memory_reserved": lambda: 0,
+            "mem_get_info": lambda: (_MEMORY, _MEMORY),
+            "get_device_capability": lambda device=None: (9, 0),
+            "get_device_properties": lambda device: SimpleNamespace(
+                multi_processor_count=132, major=9, minor=0
+            ),
+        }
