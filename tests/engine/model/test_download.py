@@ -1,7 +1,8 @@
 """Which of a checkpoint's files are read, and which are fetched from the hub."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import huggingface_hub
@@ -11,7 +12,11 @@ from safetensors.torch import load_file
 
 from longreach_engine import EngineConfig, StartupError
 from longreach_engine.config import CheckpointInfo
-from longreach_engine.model.checkpoint.download import download_config_files
+from longreach_engine.model.checkpoint.download import (
+    download_adapter,
+    download_config_files,
+    download_weights,
+)
 from longreach_engine.startup.core import load_core
 from support.driving import TEST_DEFAULTS, Driver
 from support.hub import Hub, serving_hub
@@ -91,6 +96,45 @@ def test_a_new_commit_is_taken_only_once_its_small_files_are_there(hub: Hub) -> 
     assert download_config_files("owner/model") == download_config_files("owner/model") == first
     hub.is_down = lambda path: False
     assert (download_config_files("owner/model") / "chat_template.jinja").read_text() == "new"
+
+
+def fetch_weights() -> bytes:
+    (path,) = download_weights("owner/model", download_config_files("owner/model"))
+    return path.read_bytes()
+
+
+def fetch_adapter() -> bytes:
+    return (download_adapter("owner/model") / "adapter_model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("fetch", "config", "weights"),
+    [
+        (fetch_weights, "config.json", SINGLE),
+        (fetch_adapter, "adapter_config.json", "adapter_model.safetensors"),
+    ],
+)
+def test_an_offline_start_uses_the_last_commit_whose_weights_arrived(
+    hub: Hub, monkeypatch: pytest.MonkeyPatch, fetch: Callable[[], bytes], config: str, weights: str
+) -> None:
+    def fetch_offline() -> bytes:
+        with monkeypatch.context() as patch:
+            patch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+            return fetch()
+
+    hub.repository.mkdir()
+    (hub.repository / config).write_text("{}")
+    (hub.repository / weights).write_text("old")
+    assert fetch() == b"old"
+
+    (hub.repository / weights).write_text("new")
+    hub.is_down = lambda path: path.endswith(weights)
+    with suppress(StartupError):
+        fetch()
+    assert fetch_offline() == b"old"
+
+    hub.is_down = lambda path: False
+    assert fetch() == fetch_offline() == b"new"
 
 
 @pytest.mark.parametrize("expected", [SINGLE, "pytorch_model.bin"])

@@ -35,30 +35,39 @@ def download_config_files(model: str) -> Path:
 
 
 def download_adapter(adapter: str) -> Path:
-    return _folder_with(
+    folder = _folder_with(
         adapter, "adapter_config.json", (*_TEXT_FILES, *ADAPTER_WEIGHTS, LONGLORA_WEIGHTS, RECORD)
     )
+    if not _is_local(adapter):
+        hub.mark_complete(folder)
+    return folder
 
 
 def download_weights(model: str, folder: Path) -> list[Path]:
     """The files that transformers would read: those that the config names, or one file, or else shards."""
     choices = _named_in_config(folder) or _MODEL_WEIGHTS
-    try:
+    if _is_local(model):
         return _find_weights(model, folder, choices)
+    try:
+        files = _find_weights(model, folder, choices)
     except StartupError:
-        if Path(model).expanduser().is_dir():
-            raise
-    commit = hub.list_commit(model, sha=folder.name)
-    if chosen := next((name for name in choices if name in commit.sizes), None):
-        commit.download([chosen])
-        commit.download(_tensor_files(folder, chosen))
-    return _find_weights(model, folder, choices)
+        commit = hub.list_commit(model, sha=folder.name)
+        if chosen := next((name for name in choices if name in commit.sizes), None):
+            commit.download([chosen])
+            commit.download(_tensor_files(folder, chosen))
+        files = _find_weights(model, folder, choices)
+    hub.mark_complete(folder)
+    return files
+
+
+def _is_local(source: str) -> bool:
+    return Path(source).expanduser().is_dir()
 
 
 def _folder_with(source: str, main_file: str, others: tuple[str, ...]) -> Path:
-    folder = Path(source).expanduser()
-    if not folder.is_dir():
+    if not _is_local(source):
         return hub.download_latest(source, main_file, others)
+    folder = Path(source).expanduser()
     if not (folder / main_file).exists():
         raise hub.missing_main_file(source, main_file, [path.name for path in folder.glob("*.json")])
     return folder

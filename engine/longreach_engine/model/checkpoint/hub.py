@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from uuid import uuid4
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
@@ -53,18 +54,20 @@ def list_commit(repository: str, sha: str | None = None, timeout: float | None =
 
 
 def download_latest(repository: str, main_file: str, others: Collection[str]) -> Path:
-    """The cache's folder for the newest commit, or for the cached one if the hub fails."""
+    """The cache's folder for the newest commit, or for the cached one if the hub fails.
+
+    An update leaves the earlier commit as the cached one, until `mark_complete`.
+    """
     cached = _cached(repository, main_file)
     try:
         commit = list_commit(repository, timeout=_UPDATE_CHECK_SECONDS if cached else None)
         if main_file not in commit.sizes:
             raise missing_main_file(repository, main_file, commit.sizes)
         commit.download(others)
-        if cached and cached.parent.name == commit.sha:
-            return cached.parent
-        # This moves the cache's `main` to the new commit, so it comes once the other files are there.
+        # Asking for `main` moves the cache's ref, which is safe only if it points to nothing yet.
+        revision = commit.sha if cached else None
         with _explain_errors(repository):
-            return Path(hub.hf_hub_download(repository, main_file)).parent
+            return Path(hub.hf_hub_download(repository, main_file, revision=revision)).parent
     except StartupError as error:
         if not cached:
             raise
@@ -72,6 +75,23 @@ def download_latest(repository: str, main_file: str, others: Collection[str]) ->
             cause = _first_line(error.__cause__ or error)
             logger.warning("Using the cached %s, since the hub did not supply it (%s).", repository, cause)
         return cached.parent
+
+
+def mark_complete(folder: Path) -> None:
+    """Point the cache's `main` to this commit's folder, so that a start with no hub uses it.
+
+    The hub's library can move that ref only to the newest commit, which may have changed during the download.
+    """
+    ref = folder.parents[1] / "refs" / "main"
+    staged = ref.with_name(f"main.{uuid4().hex}")
+    try:
+        if ref.read_text() != folder.name:
+            staged.write_text(folder.name)
+            staged.replace(ref)
+    except OSError as error:
+        logger.warning(
+            "Cannot update the cache (%s), so an offline start will use the earlier commit.", error
+        )
 
 
 def missing_main_file(source: str, main_file: str, present: Collection[str]) -> StartupError:
