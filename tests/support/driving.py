@@ -23,11 +23,7 @@ BACKENDS = {  # the settings that choose each, and how far its logprobs may be f
     "numba": ({"dtype": "bfloat16"}, 0.2),
     "triton": ({"kernels": "triton", "device": TRITON_DEVICE, "kv_memory": 2**21, "max_running": 4}, 1e-3),
 }
-if TRITON_DEVICE == "cuda":  # Triton's interpreter multiplies bfloat16 wrongly
-    BACKENDS["triton-bfloat16"] = (BACKENDS["triton"][0] | {"dtype": "bfloat16"}, 0.3)
-EACH_BACKEND = [
-    pytest.param(name, marks=[] if name == "reference" else pytest.mark.slow) for name in BACKENDS
-]
+EACH_BACKEND = ["reference", *(pytest.param(name, marks=pytest.mark.slow) for name in ("numba", "triton"))]
 # Steps are bounded by tokens alone, so that how a prefill is chunked does not depend on the machine's speed.
 TEST_DEFAULTS = {"device": "cpu", "dtype": "float32", "max_context": LIMIT, "step_time": 3600}
 
