@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 from triton.runtime.jit import KernelInterface
 
+import longreach_engine.execution.gpu_backend  # noqa: F401  (its kernels must see TRITON_INTERPRET)
 from longreach_engine.startup import backend
 
 _MEMORY = 80 << 30

@@ -112,11 +112,10 @@ def build_model(
     if is_leader:
         _warn_of_unused_parts(config, folder, model)
     if self_check and backend.device == "cuda":
-        from longreach_engine.startup.self_check import choose_fast_paths  # which builds models with this
+        # Imported late: it needs Triton, and builds its tiny models with this function.
+        from longreach_engine.startup.self_check.fallback import choose_fast_paths
 
-        fast_paths = choose_fast_paths(
-            replace(config, threads=threads), folder, model, shape, parallel.batch_group
-        )
+        fast_paths = choose_fast_paths(replace(config, threads=threads), folder, model, shape, parallel)
         backend = choose_backend(config, shape, threads, fast_paths)
     weights = open_weights(checkpoint, base.shape.tied)
     if adapter:

@@ -13,7 +13,7 @@ from longreach_engine.model.config import ModelConfig
 _MAX_WIDTH = 256  # of the hidden state, an MLP and an expert
 _MAX_VOCABULARY = 5000  # more than one tile of the sampling kernel
 _MAX_EXPERTS = 4
-_MAX_WINDOW = 4 * PAGE_SIZE  # so that a short prompt lies past the window, where the position rule applies
+_MAX_WINDOW = 6 * PAGE_SIZE  # so that a short prompt lies past the window, where the position rule applies
 _MAX_SLIDING_WINDOW = 100
 _NORM_GAIN = 1.4  # attention scores then spread widely enough that a wrong key changes the result
 
