@@ -13,7 +13,9 @@ from longreach_engine.cache.prefix import PrefixCache
 from longreach_engine.layout import KVLayout
 from longreach_engine.messages import Request
 from longreach_engine.sampling.grammars import GrammarCompiler
-from longreach_engine.startup.core import load_core
+from longreach_engine.startup.core import build_core
+from longreach_engine.startup.model import load_model
+from longreach_engine.system.process_groups import SINGLE_RANK
 from support.models import LIMIT
 
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -38,7 +40,9 @@ class Driver:
 
     @classmethod
     def load(cls, model, **settings):
-        return cls(load_core(EngineConfig(str(model), **TEST_DEFAULTS | settings)))
+        """With no self-check, whose fallback would hide a broken fast path from the tests."""
+        config = EngineConfig(str(model), **TEST_DEFAULTS | settings)
+        return cls(build_core(config, load_model(config, SINGLE_RANK, self_check=False)))
 
     def add(self, prompt, max_tokens=8, namespace=(), **sampling):
         request = next(self._ids)
