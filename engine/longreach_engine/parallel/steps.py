@@ -3,56 +3,20 @@
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 
 from longreach_engine.config import PAGE_SIZE, ModelShape
 from longreach_engine.execution.runner import ModelRunner
-from longreach_engine.kernels.batch import AttentionMetadata, Batch
+from longreach_engine.kernels.batch import Batch
 from longreach_engine.kernels.interface import ForwardContext, KVCache, ShardableKVCache
 from longreach_engine.messages import Sampling
+from longreach_engine.parallel.broadcast import broadcast_batch, receive_batch
 from longreach_engine.parallel.context_parallel import ContextParallelForward, expand_page_table
 from longreach_engine.parallel.pages import DistributedPages
 from longreach_engine.plan import Chunk, Plan, SamplingMetadata, StepResult
-from longreach_engine.system.process_groups import ParallelState, ProcessGroup
+from longreach_engine.system.process_groups import ParallelState
 
 _GREEDY = SamplingMetadata(Sampling(temperature=0), seed=0)
-_HEADER_LENGTH = 4  # a batch's numbers of rows, chunks, page table entries and RoPE configs
-
-
-def _broadcast_batch(batch: Batch, group: ProcessGroup) -> None:
-    attention = batch.attention
-    header = [len(batch.tokens), len(attention.query_lens), len(attention.page_tables), len(batch.cos)]
-    body = np.concatenate(
-        [
-            batch.tokens,
-            batch.slots,
-            attention.context_lens,
-            attention.query_lens,
-            attention.table_offsets,
-            batch.num_logits,
-            attention.page_tables,
-            batch.cos.ravel().view(np.int32),
-            batch.sin.ravel().view(np.int32),
-        ]
-    )
-    for message in (torch.tensor(header), torch.from_numpy(body)):
-        group.send(dict.fromkeys(group.peers, message))
-
-
-def _receive_batch(shape: ModelShape, group: ProcessGroup) -> Batch:
-    header = torch.empty(_HEADER_LENGTH, dtype=torch.long)
-    group.receive({0: header})
-    rows, chunks, table_entries, rope_configs = header.tolist()
-    sizes = [rows, rows, chunks, chunks, chunks, chunks, table_entries, rope_configs * rows * shape.head_size]
-    body = torch.empty(sum(sizes), dtype=torch.int32)
-    group.receive({0: body})
-    tokens, slots, context_lens, query_lens, table_offsets, num_logits, page_tables, cos_sin = (
-        part.numpy() for part in body.split(sizes)
-    )
-    cos, sin = cos_sin.view(np.float32).reshape(2, rope_configs, rows, -1)
-    attention = AttentionMetadata(context_lens, query_lens, table_offsets, page_tables)
-    return Batch(tokens, slots, cos, sin, attention, num_logits)
 
 
 def _bind(
@@ -81,7 +45,7 @@ class _LeaderKVCache:
         self.prefault = own.prefault
 
     def bind(self, batch: Batch, static_inputs: torch.Tensor | None = None) -> ForwardContext[Any]:
-        _broadcast_batch(batch, self._parallel.batch_group)
+        broadcast_batch(batch, self._parallel.batch_group)
         return _bind(self._own, batch, self._shape, self._parallel, static_inputs)
 
 
@@ -119,7 +83,7 @@ def follower_loop(runner: Any, shape: ModelShape, parallel: ParallelState) -> No
     """The leader pads a batch before it sends it, so every rank replays the same graph, or none does."""
     graphs = getattr(runner, "graphs", None)  # only a GPU's runner has them
     while True:
-        batch = _receive_batch(shape, parallel.batch_group)
+        batch = receive_batch(parallel.batch_group)
         if graphs and (decoder := graphs.decoder_for(batch)):
             logits = decoder.forward(_bind(runner.kv_cache, batch, shape, parallel, graphs.static_inputs))
         else:

@@ -1,4 +1,4 @@
-"""Models with recurrent or sliding layers against transformers, wherever the scheduler and cache take them."""
+"""Models with recurrent or sliding layers against transformers, through the scheduler and the cache."""
 
 import os
 import shutil
