@@ -57,7 +57,9 @@ class Evictor:
         if entry in self._protected_lru:
             self._protected_lru_pages -= len(entry.pages)
         for segment in self._segments:
-            segment.pop(entry, None)
+            if entry in segment:
+                del segment[entry]
+                break
 
     def forget(self, entry: Entry) -> None:
         self.remove(entry)

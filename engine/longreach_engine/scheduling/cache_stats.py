@@ -24,12 +24,7 @@ def _misses(sequence: Sequence, cache: PrefixCache) -> dict[MissCause, int]:
     if sequence.needs_prompt_logprobs:
         return {"scoring": sequence.length - cached}
     adjacent_tiers = sequence.tier // 2, max(sequence.tier * 2, 1)
-    spans_in_other_tier = max(
-        cache.estimate_hit(
-            cache.new_page_table(table.tokens, tier, sequence.request.namespace), table.reusable
-        )
-        for tier in adjacent_tiers
-    )
+    spans_in_other_tier = max(_spans_in_tier(sequence, tier, cache) for tier in adjacent_tiers)
     ends: dict[MissCause, int] = {  # each cause explains the tokens up to here
         "state": table.matched * size,
         "evicted": table.reused * size,
@@ -41,3 +36,13 @@ def _misses(sequence: Sequence, cache: PrefixCache) -> dict[MissCause, int]:
         misses[cause] = max(end - cached, 0)
         cached += misses[cause]
     return misses
+
+
+def _spans_in_tier(sequence: Sequence, tier: int, cache: PrefixCache) -> int:
+    """How many would hit there. Mostly not even the first is known, and then the rest need not be hashed."""
+    tokens, namespace = sequence.page_table.tokens, sequence.request.namespace
+    first_span = cache.new_page_table(tokens[: cache.span_size + 1], tier, namespace)
+    if tier == sequence.tier or not cache.index.count_known(first_span, first_span.reusable):
+        return 0
+    table = cache.new_page_table(tokens, tier, namespace)
+    return cache.estimate_hit(table, table.reusable)
