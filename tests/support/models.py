@@ -4,6 +4,7 @@ import copy
 import json
 import random
 
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
@@ -26,12 +27,7 @@ DELTA_RULE = {
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 32,
 }
-GEMMA4 = {
-    "sliding_window": 50,
-    "global_head_dim": 64,
-    "final_logit_softcapping": 5.0,
-    "vocab_size_per_layer_input": VOCABULARY,
-}
+YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 32}
 FAMILIES = {  # each with what sets it apart turned on
     "llama": {},
     "mistral": {"sliding_window": 70},
@@ -55,15 +51,7 @@ FAMILIES = {  # each with what sets it apart turned on
     },
     "gemma3_text": MIXED_LAYERS | {"query_pre_attn_scalar": 20},
     "ministral3": {
-        "rope_parameters": {
-            "rope_type": "yarn",
-            "rope_theta": 10000.0,
-            "factor": 2.0,
-            "original_max_position_embeddings": 32,
-            "mscale": 1.0,
-            "mscale_all_dim": 1.0,
-            "llama_4_scaling_beta": 0.1,
-        }
+        "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
     },
     "qwen3_5_text": DELTA_RULE | {"attention_bias": True},
     "qwen3_5_moe_text": DELTA_RULE
@@ -88,8 +76,10 @@ FAMILIES = {  # each with what sets it apart turned on
         "moe_shared_expert_intermediate_size": 64,
     },
     # It has both what the largest models have, and what the small ones have.
-    "gemma4_text": GEMMA4
-    | {
+    "gemma4_text": {
+        "sliding_window": 50,
+        "global_head_dim": 64,
+        "final_logit_softcapping": 5.0,
         "num_hidden_layers": 4,
         "layer_types": ["sliding_attention", "full_attention"] * 2,
         "attention_k_eq_v": True,
@@ -109,14 +99,19 @@ FAMILIES = {  # each with what sets it apart turned on
         "num_local_experts": 5,
         "num_experts_per_tok": 2,
         "swiglu_limit": 1.5,
-        "rope_parameters": {
-            "rope_type": "yarn",
-            "factor": 2.0,
-            "original_max_position_embeddings": 32,
-            "truncate": False,
-        },
+        "rope_parameters": YARN | {"truncate": False},
     },
 }
+RECURRENT_FAMILIES = ["qwen3_5_text", "qwen3_5_moe_text", "nemotron_h"]
+# Their layers have tensors of different shapes, by `layer_types`.
+UNEVEN_FAMILIES = [*RECURRENT_FAMILIES, "gemma4_text"]
+# For a test that is quick on the other families.
+EACH_FAMILY = [
+    pytest.param(
+        name, marks=[pytest.mark.slow] if name in (*UNEVEN_FAMILIES, "gpt_oss", "ministral3") else []
+    )
+    for name in FAMILIES
+]
 
 
 def words(count, seed=0):
@@ -171,10 +166,11 @@ def write_model(folder, max_shard_size="1GB", family="llama", **overrides):
         "pad_token_id": None,
         "initializer_range": 0.15,  # large enough that attention is sharp, and so positions matter
     }
+    settings |= copy.deepcopy(FAMILIES[family] | overrides)
+    if family == "gemma4_text":
+        settings["vocab_size_per_layer_input"] = settings["vocab_size"]
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(family, **settings | copy.deepcopy(FAMILIES[family]) | overrides)
-    )
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
     for vector in (parameter for parameter in model.parameters() if parameter.ndim == 1):
         vector.data += 0.2 * torch.randn_like(vector)  # norms and biases start as ones and zeros
     for name, tensor in model.state_dict().items():
@@ -201,6 +197,7 @@ def edit_config(folder, **changes):
 def fresh_pass(model, tokens, scale=1.0, dtype=torch.float32, last=0, **rope_changes):
     """transformers' logprobs after each of the `last` tokens (or all), at the NTK base for `scale`."""
     config = AutoConfig.from_pretrained(model)
+    after_yarn = None
     if scale != 1 or rope_changes:
         rope = config.rope_parameters.get("full_attention", config.rope_parameters)
         if rope["rope_type"] == "proportional":
@@ -208,8 +205,14 @@ def fresh_pass(model, tokens, scale=1.0, dtype=torch.float32, last=0, **rope_cha
         else:
             width = config.head_dim * (rope.get("partial_rotary_factor") or 1)
         rope.update(rope_changes)
-        rope["rope_theta"] *= scale ** (width / (width - 2))
+        base_ratio = scale ** (width / (width - 2))
+        if rope["rope_type"] == "yarn" and scale != 1:  # YaRN's ramp stays where the saved base puts it
+            after_yarn = base_ratio ** (-torch.arange(0, width, 2) / width)
+        else:
+            rope["rope_theta"] *= base_ratio
     network = AutoModelForCausalLM.from_pretrained(model, config=config, dtype=dtype)
+    if after_yarn is not None:
+        network.model.rotary_emb.inv_freq *= after_yarn
     return network(torch.tensor([tokens]), logits_to_keep=last).logits[0].float().log_softmax(-1)
 
 
@@ -217,6 +220,8 @@ def assert_matches_transformers(folder, prompt, outputs, window=WINDOW, factor=2
     """Every step must equal one fresh pass over the whole sequence, at the tier of that step's length."""
     tokens, passes = [*prompt, *(output.token for output in outputs)], {}
     assert outputs
+    if json.loads((folder / "config.json").read_text())["model_type"] == "nemotron_h":
+        window = len(tokens)  # it has no RoPE, and so one tier
     for length, output in enumerate(outputs, len(prompt)):
         tier = next(tier for tier in (1, 2, 4, 8, 16) if length <= tier * window)
         scale = factor * tier - (factor - 1)

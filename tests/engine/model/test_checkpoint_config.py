@@ -12,7 +12,14 @@ from longreach_engine.model.checkpoint.config import read_model_config
 from longreach_engine.startup.model import load_model
 from longreach_engine.system.process_groups import SINGLE_RANK
 from support.driving import TEST_DEFAULTS, Driver
-from support.models import FAMILIES, WINDOW, assert_matches_transformers, edit_config, token_ids, write_model
+from support.models import (
+    EACH_FAMILY,
+    WINDOW,
+    assert_matches_transformers,
+    edit_config,
+    token_ids,
+    write_model,
+)
 
 Settings = dict[str, Any]
 
@@ -122,7 +129,7 @@ def test_yarn_still_extends_the_window_beside_dual_chunk_attention(tmp_path: Pat
     assert read_model_config(folder).rope_configs[0].window == WINDOW
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EACH_FAMILY)
 def test_a_setting_that_transformers_acts_on_in_every_family_is_refused_by_name(
     tmp_path: Path, family: str
 ) -> None:
@@ -140,7 +147,7 @@ def test_a_setting_that_transformers_acts_on_in_every_family_is_refused_by_name(
             read_model_config(tmp_path)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EACH_FAMILY)
 def test_settings_that_are_off_or_only_describe_the_checkpoint_are_accepted(
     tmp_path: Path, family: str
 ) -> None:

@@ -5,7 +5,7 @@ from transformers import AutoConfig, Gemma3Config, Gemma3ForConditionalGeneratio
 
 from support.driving import BACKENDS, EACH_BACKEND, Driver
 from support.models import (
-    FAMILIES,
+    EACH_FAMILY,
     WINDOW,
     assert_matches_transformers,
     edit_config,
@@ -16,13 +16,11 @@ from support.models import (
 
 
 @pytest.mark.parametrize("backend", EACH_BACKEND)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EACH_FAMILY)
 def test_each_family_matches_inside_and_past_its_window(tmp_path, family, backend):
     settings, tolerance = BACKENDS[backend]
     window = 80 if backend == "triton" else WINDOW  # the interpreter is slow
-    folder = write_model(
-        tmp_path, family=family, max_position_embeddings=window, original_max_position_embeddings=window
-    )
+    folder = write_model(tmp_path, family=family, max_position_embeddings=window)
     driver, prompt = Driver.load(folder, **settings), token_ids(window - 1)
     assert driver.core.info.kernels == backend
     assert_matches_transformers(folder, prompt, driver.run(prompt, 4), window, tolerance=tolerance)

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from longreach_engine import StartupError
 from support.driving import Driver
-from support.models import FAMILIES, assert_matches_transformers, token_ids, write_model
+from support.models import EACH_FAMILY, assert_matches_transformers, token_ids, write_model
 
 SINGLE, ADAPTER = "model.safetensors", "adapter_model.safetensors"
 
@@ -61,7 +61,7 @@ def test_one_weight_that_is_not_finite_is_refused(
     assert f"{name} in {tmp_path / SINGLE} holds {value}" in refusal(tmp_path)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EACH_FAMILY)
 def test_a_file_whose_second_half_is_zeros_is_refused(tmp_path: Path, family: str) -> None:
     zero_second_half(write_model(tmp_path, family=family) / SINGLE)
     assert re.search(r"tensor model\.\S+ .*zeros", refusal(tmp_path))

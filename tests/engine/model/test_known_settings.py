@@ -13,7 +13,7 @@ from longreach_engine.model.checkpoint.config import read_model_config
 from longreach_engine.model.checkpoint.known_settings import INERT, known_keys
 from longreach_engine.model.families import FAMILIES
 from support.driving import Driver
-from support.models import assert_matches_transformers, edit_config, token_ids, write_model
+from support.models import UNEVEN_FAMILIES, assert_matches_transformers, edit_config, token_ids, write_model
 
 # A value for each key that some family honours, unlike the one that the tiny models have.
 CHANGES = {
@@ -43,6 +43,7 @@ CHANGES = {
     "is_causal": False,
     "partial_rotary_factor": 0.5,
 }
+OTHER_NAMES = {"rope_scaling": "rope_parameters", "layer_types": "layers_block_type"}
 
 
 @pytest.mark.slow
@@ -65,14 +66,16 @@ def test_every_key_that_transformers_reads_is_known(tmp_path, monkeypatch, famil
 def test_a_changed_key_is_refused_by_name_or_gives_transformers_logits(tmp_path, family):
     path = write_model(tmp_path, family=family) / "config.json"
     saved = json.loads(path.read_text())
-    for derived in ("layer_types", "no_rope_layers", "rope_parameters", "_sliding_window_pattern"):
+    for derived in ("no_rope_layers", "rope_parameters", "_sliding_window_pattern"):
         saved.pop(derived, None)
+    if family not in UNEVEN_FAMILIES:
+        saved.pop("layer_types", None)
     for name, value in CHANGES.items():
         path.write_text(json.dumps(saved | {name: value}))
         try:
             outputs = Driver.load(tmp_path).run(token_ids(80), 1)
         except StartupError as error:
-            assert name.replace("rope_scaling", "rope_parameters") in str(error)  # its newer name
+            assert name in str(error) or OTHER_NAMES[name] in str(error)
         else:
             assert_matches_transformers(tmp_path, token_ids(80), outputs)
 
@@ -107,8 +110,15 @@ def test_a_key_that_a_later_transformers_adds_is_refused_unless_it_has_its_defau
         read_model_config(tmp_path)
 
 
+def test_the_harmless_keys_of_smollm2_load_with_no_warning(tmp_path, caplog):
+    harmless = {"is_llama_config": True, "rope_interleaved": False, "transformers.js_config": {"dtype": "q4"}}
+    edit_config(write_model(tmp_path), **harmless)
+    Driver.load(tmp_path)
+    assert not [record.message for record in caplog.records if record.levelno >= logging.WARNING]
+
+
 def test_keys_that_transformers_ignores_load_with_one_warning(tmp_path, caplog):
-    ignored = {"clip_qkv": 0.1, "transformers.js_config": {"dtype": "q4"}, "unsloth_version": "2025.1.1"}
+    ignored = {"clip_qkv": 0.1, "rope_interleaved": True, "unsloth_version": "2025.1.1"}
     edit_config(write_model(tmp_path), **ignored, _name_or_path="model", use_mrope=None)
     outputs = Driver.load(tmp_path).run(token_ids(20))
     [warning] = [record.message for record in caplog.records if record.levelno == logging.WARNING]

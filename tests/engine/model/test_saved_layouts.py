@@ -2,6 +2,7 @@
 
 import json
 import os
+from itertools import product
 
 import pytest
 import torch
@@ -10,7 +11,14 @@ from transformers import AutoModel, AutoModelForCausalLM
 
 from longreach_engine import StartupError
 from support.driving import Driver
-from support.models import FAMILIES, assert_matches_transformers, edit_config, token_ids, write_model
+from support.models import (
+    FAMILIES,
+    UNEVEN_FAMILIES,
+    assert_matches_transformers,
+    edit_config,
+    token_ids,
+    write_model,
+)
 
 SINGLE, PICKLED = "model.safetensors", "pytorch_model.bin"
 
@@ -95,32 +103,31 @@ def without_defaults(folder):
     kept |= {"attention_bias", "max_position_embeddings", "moe_intermediate_size", "mlp_only_layers"}
     kept |= {"tie_word_embeddings", "partial_rotary_factor"}
     saved = json.loads((folder / "config.json").read_text())
+    if saved["model_type"] in UNEVEN_FAMILIES:  # the shapes of their tensors depend on these
+        kept |= {*FAMILIES[saved["model_type"]], "layers_block_type", "per_layer_config"}
+        kept.add("vocab_size_per_layer_input")
     saved = {name: value for name, value in saved.items() if name in kept or name.startswith("num_")}
     (folder / "config.json").write_text(json.dumps(saved))
 
 
-WAYS = [
-    *(
-        pickled,
-        pickled_before_archives,
-        pickled_in_shards,
-        pickled_transposed_in_memory,
-        beside_a_stale_pickle,
-    ),
-    *(
-        base_model_alone,
-        one_name_for_each_shared_tensor,
-        with_a_head_that_differs,
-        with_leftovers,
-        in_float16,
-    ),
-    *(as_held_in_memory, under_fsdp, as_symlinks, without_defaults),
+# These change the names of tensors or settings, or their strides.
+WAYS_BY_FAMILY = [
+    *(base_model_alone, one_name_for_each_shared_tensor, with_a_head_that_differs, as_held_in_memory),
+    *(pickled_transposed_in_memory, under_fsdp, without_defaults),
 ]
+OTHER_WAYS = [
+    *(pickled, pickled_before_archives, pickled_in_shards, beside_a_stale_pickle),
+    *(with_leftovers, in_float16, as_symlinks),
+]
+CASES = [
+    *product(FAMILIES, WAYS_BY_FAMILY),
+    *product(["llama", "qwen3_moe", "phi3", "gemma3_text"], OTHER_WAYS),
+]
+CASES.remove(("nemotron_h", base_model_alone))  # it never ties its head
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("save", WAYS)
+@pytest.mark.parametrize(("family", "save"), CASES)
 def test_a_folder_that_transformers_loads_gives_the_same_logits(tmp_path, family, save):
     save(write_model(tmp_path, family=family, tie_word_embeddings=True))
     outputs = Driver.load(tmp_path, cache_dir=str(tmp_path / "kv")).run(token_ids(80), 2)

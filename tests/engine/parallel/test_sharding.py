@@ -18,7 +18,14 @@ from longreach_engine.startup.core import load_core
 from longreach_engine.startup.model import load_model
 from longreach_engine.system.process_groups import ParallelState, ProcessGroup
 from support.driving import BACKENDS, TEST_DEFAULTS, Driver
-from support.models import FAMILIES, WINDOW, assert_matches_transformers, token_ids, write_model
+from support.models import (
+    EACH_FAMILY,
+    UNEVEN_FAMILIES,
+    WINDOW,
+    assert_matches_transformers,
+    token_ids,
+    write_model,
+)
 
 
 class Ended(Exception):
@@ -92,13 +99,13 @@ def threaded_ranks(folder, context, tensor, **settings):
 
 
 @pytest.mark.parametrize("backend", ["reference", pytest.param("numba", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_matches_on_two_by_two_ranks(tmp_path, family, backend):
+@pytest.mark.parametrize("family", EACH_FAMILY)
+def test_each_family_matches_on_two_by_two_ranks_or_on_two_tensor_ranks(tmp_path, family, backend):
     settings, tolerance = BACKENDS[backend]
-    sizes = {"intermediate_size": 96, "vocab_size": 401, "original_max_position_embeddings": WINDOW}
+    sizes = {"intermediate_size": 96, "vocab_size": 401}
     folder = write_model(tmp_path, family=family, moe_intermediate_size=32, **sizes)
     prompts = [[400, 200, 201, *token_ids(WINDOW - 5)], token_ids(61, seed=1)]
-    with threaded_ranks(folder, 2, 2, **settings) as driver:
+    with threaded_ranks(folder, 1 if family in UNEVEN_FAMILIES else 2, 2, **settings) as driver:
         assert driver.core.info.kernels == backend
         for prompt, outputs in zip(prompts, driver.run_together(prompts, 5), strict=True):
             assert_matches_transformers(folder, prompt, outputs, tolerance=tolerance)
@@ -143,3 +150,34 @@ def test_a_cold_prefill_passes_kv_and_a_short_turn_on_it_passes_queries(tiny, mo
 def test_a_tensor_split_that_does_not_divide_is_refused(tiny):
     with pytest.raises(StartupError, match="3 does not divide the model's 2 key-value heads"):
         Driver.load(tiny, tensor_parallel=3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("phi3", {}),
+        ("qwen3_5_text", {"linear_num_key_heads": 4}),
+        ("gemma4_text", {"num_key_value_heads": 2, "num_global_key_value_heads": 1}),
+    ],
+)
+def test_more_tensor_ranks_than_kv_heads_share_those_heads(tmp_path, family, changes):
+    folder, prompt = write_model(tmp_path, family=family, **changes), token_ids(100)
+    with threaded_ranks(folder, 1, 4) as driver:
+        assert_matches_transformers(folder, prompt, driver.run(prompt, 3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "settings", "cause"),
+    [
+        ("qwen3_5_text", {"context_parallel": 2}, "--context-parallel .* recurrent layers"),
+        ("nemotron_h", {"context_parallel": 2}, "--context-parallel .* recurrent layers"),
+        ("gemma4_text", {"context_parallel": 2}, "--context-parallel .* layers that share KV"),
+        ("nemotron_h", {"tensor_parallel": 4}, r"2 key heads of a recurrent layer\. .* that does\.$"),
+        ("llama", {"tensor_parallel": 8}, "4 attention heads.* or use --context-parallel"),
+    ],
+)
+def test_a_split_that_the_model_does_not_allow_is_refused_by_name(tmp_path, family, settings, cause):
+    with pytest.raises(StartupError, match=cause):
+        Driver.load(write_model(tmp_path, family=family), **settings)

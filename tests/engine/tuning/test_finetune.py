@@ -22,13 +22,14 @@ from longreach_engine.tuning.recipe import Recipe
 from longreach_engine.tuning.shifted_attention import shifted_attention
 from longreach_engine.tuning.trainer import Trainer, explain_resource_errors
 from support.driving import Driver
-from support.models import FAMILIES, WINDOW, token_ids, words, write_model
+from support.models import EACH_FAMILY, WINDOW, token_ids, words, write_model
 from support.serving import COMMAND
 
 STORED = Path(__file__).parents[2] / "tuning" / "stored"
 STORED_MODEL = Path(__file__).parents[1] / "stored" / "model"
 STORED_RECIPE = Recipe("stored", 300, "yarn", steps=3, learning_rate=0.01, rank=2, dtype="float32")
 STORED_TOKENS = array("i", [at * at % 77 for at in range(900)])
+UNTRAINABLE = {"nemotron_h": "RoPE, and nemotron_h has none", "gpt_oss": "attention sinks of gpt_oss"}
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 
@@ -64,7 +65,22 @@ def test_shifted_attention_matches_attention_with_an_explicit_mask(length, train
     )
 
 
-@pytest.mark.parametrize(("family", "rule"), list(zip(FAMILIES, cycle(["linear", "yarn"]))))
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "cause"), UNTRAINABLE.items())
+def test_a_family_that_cannot_be_tuned_is_refused_by_name(tmp_path, family, cause):
+    model = write_model(tmp_path / "model", family=family)
+    with pytest.raises(StartupError, match=cause):
+        Trainer(Recipe(str(model), 300), model, array("i", token_ids(900)), tmp_path, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("family", "rule"),
+    [
+        pytest.param(*each.values, rule, marks=each.marks)
+        for each, rule in zip(EACH_FAMILY, cycle(["linear", "yarn"]))
+        if each.values[0] not in UNTRAINABLE
+    ],
+)
 def test_a_run_learns_and_its_adapter_is_served_with_the_loss_that_it_reported(tmp_path, family, rule):
     llama3 = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     extra = {"rope_scaling": llama3 | {"original_max_position_embeddings": 64}} if family == "llama" else {}
