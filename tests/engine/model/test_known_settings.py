@@ -58,7 +58,7 @@ def test_every_key_that_transformers_reads_is_known(tmp_path, monkeypatch, famil
     transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(torch.tensor([token_ids(5)]))
     keys = {name for name in read if not name.startswith("_") and not hasattr(config_class, name)}
     keys |= {field.name for field in fields(config_class)} | set(config_class.attribute_map.values())
-    assert "quantization_config" in keys and not keys - known_keys(FAMILIES[family])
+    assert "quantization_config" in keys and sorted(keys - known_keys(FAMILIES[family])) == []
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from longreach_engine import StartupError
 from longreach_engine.kernels.interface import LinearWeights
 from longreach_engine.model.quantization import quantize
 from support.driving import BACKENDS, Driver
-from support.models import assert_matches_transformers, edit_config, token_ids, write_model
+from support.models import FAMILIES, assert_matches_transformers, edit_config, token_ids, write_model
 
 
 @pytest.mark.parametrize(
@@ -19,15 +19,21 @@ from support.models import assert_matches_transformers, edit_config, token_ids, 
         pytest.param("triton", "qwen3_moe", "int8", marks=pytest.mark.slow),
         pytest.param("numba", "phi3", "int8", marks=pytest.mark.slow),
         pytest.param("numba", "gemma3_text", "int8", marks=pytest.mark.slow),
+        pytest.param("reference", "qwen3_5_moe_text", "int8", marks=pytest.mark.slow),
+        pytest.param("reference", "nemotron_h", "int8", marks=pytest.mark.slow),
+        pytest.param("numba", "qwen3_5_text", "int8", marks=pytest.mark.slow),
         pytest.param("triton", "qwen2", "fp8", marks=pytest.mark.slow),
     ],
 )
 def test_the_result_is_that_of_transformers_on_the_rounded_weights(tmp_path, backend, family, quantization):
-    model, (settings, tolerance) = write_model(tmp_path / "exact", family=family), BACKENDS[backend]
+    # A larger shared expert is cut into pieces of the routed ones' size, each with scales of its own.
+    sizes = {name: 32 for name in FAMILIES[family] if name.endswith("shared_expert_intermediate_size")}
+    model, (settings, tolerance) = write_model(tmp_path / "exact", family=family, **sizes), BACKENDS[backend]
     rounded, tensors = shutil.copytree(model, tmp_path / "rounded"), load_file(model / "model.safetensors")
-    tensors.setdefault("lm_head.weight", tensors["model.embed_tokens.weight"])
+    if "lm_head.weight" not in tensors:
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
     for name, tensor in tensors.items():
-        if name.endswith(("_proj.weight", "lm_head.weight")):
+        if name.endswith(("_proj.weight", "lm_head.weight")) or ".in_proj_" in name:
             scales = tensor.abs().amax(1, keepdim=True) / (127 if quantization == "int8" else 448)
             numbers = (
                 (tensor / scales).round()

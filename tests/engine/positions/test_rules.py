@@ -95,9 +95,8 @@ def test_grouped_refuses_what_it_cannot_do(tiny, settings):
         Driver.load(tiny, rope="grouped", **settings)
 
 
-@torch.inference_mode()
-def grouped_pass(folder, tokens, window):
-    """transformers in float64, with each query and key at the distance that docs/context.md gives."""
+def grouped_shifts(length, window):
+    """[query, key] how much nearer the key seems, by docs/context.md."""
     block = max(window // 1024, 1) * 64
     near, span = max(window // 16 // 64 * 64, block), window * 5 // 8 // 64 * 64
 
@@ -108,10 +107,17 @@ def grouped_pass(folder, tokens, window):
             query - key - near - 64 * math.ceil((query - key - near) * (span - near) / ((query - near) * 64))
         )
 
-    starts = range(0, len(tokens), block)
+    starts = range(0, length, block)
     shifts = torch.tensor([[shift(query, key) for key in starts] for query in starts])
+    blocks = torch.arange(length) // block
+    return shifts[blocks][:, blocks]
+
+
+@torch.inference_mode()
+def grouped_pass(folder, tokens, window):
+    """transformers in float64, with each query and key at its grouped distance."""
     positions = torch.arange(len(tokens))
-    distances = positions[:, None] - positions - shifts[positions // block][:, positions // block]
+    distances = positions[:, None] - positions - grouped_shifts(len(tokens), window)
     assert distances.max() < window
 
     def attention(module, queries, keys, values, *_, scaling, **__):
@@ -170,3 +176,73 @@ def test_grouped_replies_on_numba_are_the_same_to_the_bit_however_they_are_run(t
         return [output.logprobs for output in driver.run(token_ids(2600), 70)]
 
     assert reply() == reply(max_step_tokens=37) == reply(first=token_ids(2600)[:700])
+
+
+@torch.inference_mode()
+def grouped_pass_of_any_family(folder, tokens):
+    """transformers rotates as usual, and then each query of a full layer is turned back for each key."""
+    positions, shifts = torch.arange(len(tokens)), grouped_shifts(len(tokens), WINDOW)
+    distances = positions[:, None] - positions
+
+    def turned_back(queries, shift):
+        rotary = network.model.rotary_emb
+        frequencies = rotary.inv_freq if hasattr(rotary, "inv_freq") else rotary.full_attention_inv_freq
+        angles = -shift * frequencies.repeat(2)
+        turning, rest = queries.tensor_split([len(angles)], -1)
+        return torch.cat([turning * angles.cos() + rotate_half(turning) * angles.sin(), rest], -1)
+
+    def attention(module, queries, keys, values, *_, scaling, sliding_window=None, s_aux=None, **__):
+        keys, values = (each.repeat_interleave(module.num_key_value_groups, 1) for each in (keys, values))
+        scores = queries @ keys.mT
+        if not sliding_window:
+            scores = sum(
+                turned_back(queries, shift) @ keys.mT * (shifts == shift) for shift in shifts.unique()
+            )
+            scores *= torch.where(positions < WINDOW, 1, 1.2)[:, None]
+        hidden = (distances < 0) | (distances >= (sliding_window or math.inf))
+        scores = (scores * scaling).masked_fill(hidden, -math.inf)
+        total = scores.logsumexp(-1, keepdim=True)
+        total = total if s_aux is None else total.logaddexp(s_aux[:, None, None])
+        return ((scores - total).exp() @ values).transpose(1, 2), None
+
+    AttentionInterface.register("turned", attention)
+    network = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="turned")
+    return network(torch.tensor([tokens])).logits[0].log_softmax(-1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text", "gpt_oss", "ministral3"])
+def test_grouped_follows_its_rule_with_partial_rotaries_sinks_and_shared_kv(tmp_path, family):
+    folder, prompt = write_model(tmp_path, family=family), token_ids(WINDOW + 140)
+    expected = grouped_pass_of_any_family(folder, prompt)[-1]
+    for settings, tolerance in (BACKENDS["reference"], BACKENDS["numba"]):
+        (output,) = Driver.load(folder, rope="grouped", max_step_tokens=150, **settings).run(prompt, 1)
+        assert max(abs(logprob - expected[token]) for token, logprob in output.logprobs.top) < tolerance
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "settings", "theirs"),
+    [
+        ("qwen3_5_text", {"rope": "yarn", "rope_factor": 3}, yarn(3.0, WINDOW)),
+        ("qwen3_5_text", {"rope": "linear", "rope_factor": 3}, {"rope_type": "linear", "factor": 3.0}),
+        ("gemma4_text", {"rope": "linear", "rope_factor": 3}, {"factor": 3.0}),
+        ("gemma4_text", {"rope": "ntk", "rope_factor": 3}, {"scale": 3}),
+        ("gpt_oss", {"rope": "ntk", "rope_factor": 3}, {"scale": 3}),
+        ("ministral3", {"rope": "none", "rope_base": 500}, {"rope_theta": 500.0}),
+    ],
+)
+def test_a_static_rule_scales_each_kind_of_rope_as_transformers_does(tmp_path, family, settings, theirs):
+    folder, prompt = write_model(tmp_path, family=family), token_ids(90)
+    (output,) = Driver.load(folder, **settings).run(prompt, 1)
+    expected = fresh_pass(folder, prompt, **theirs)[-1]
+    assert max(abs(logprob - expected[token]) for token, logprob in output.logprobs.top) < 1e-3
+
+
+@pytest.mark.slow
+def test_a_model_without_rope_refuses_the_flags_that_scale_it(tmp_path):
+    folder = write_model(tmp_path, family="nemotron_h")
+    assert Driver.load(folder, max_context=None).core.info.limit == WINDOW
+    for name, value in {"rope": "grouped", "rope_factor": 2, "rope_base": 500}.items():
+        with pytest.raises(StartupError, match=f"no RoPE, so --{name.replace('_', '-')} "):
+            Driver.load(folder, **{name: value})

@@ -46,7 +46,7 @@ _POSITIVE = (
 def read_model_config(folder: Path, rope_base: float | None = None) -> ModelConfig:
     path = folder / "config.json"
     whole_file = read_json(path)
-    saved = _text_config(whole_file)
+    saved = {name: _decode_floats(value) for name, value in _text_config(whole_file).items()}
     model_type = str(saved.get("model_type"))
     if model_type not in FAMILIES:
         raise StartupError(
@@ -76,6 +76,13 @@ def read_model_config(folder: Path, rope_base: float | None = None) -> ModelConf
         raise
     except Exception as error:  # transformers' validators share no narrower base class
         raise StartupError(f"{path} is not a valid config: {' '.join(str(error).split())}") from None
+
+
+def _decode_floats(value: Any) -> Any:
+    """JSON has no infinity, so transformers saves one as an object, as in Nemotron's `time_step_limit`."""
+    if isinstance(value, list):
+        return list(map(_decode_floats, value))
+    return math.inf if value == {"__float__": "Infinity"} else value
 
 
 def _refuse_quantized(path: Path, quantization: object) -> None:

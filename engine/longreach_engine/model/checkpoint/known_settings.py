@@ -45,6 +45,7 @@ INERT = {
     # How transformers computes a result, and what it returns
     *("attn_implementation", "experts_implementation", "fusion_config", "chunk_size_feed_forward"),
     *("use_cache", "return_dict", "output_attentions", "output_hidden_states", "output_router_logits"),
+    "number_of_conv_states",
     # Other kinds of model
     *("id2label", "label2id", "num_labels", "problem_type"),
     *("num_heads", "mlp_layer_types", "mtp_layer_types"),

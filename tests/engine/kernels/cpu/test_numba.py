@@ -72,7 +72,7 @@ def test_the_embedding_and_the_lm_head_match(tied):
 
 
 @pytest.mark.parametrize("group", [1, 3, 4, 7])
-@pytest.mark.parametrize("head_size", [16, 64, 80, 96, 128, 256])
+@pytest.mark.parametrize("head_size", [16, 64, 80, 96, 128, 256, 512])
 def test_attention_matches_for_prefills_and_decodes_in_one_batch(head_size, group):
     NUMBA.check_attention(head_size, group, MIXED_STEPS)
 
@@ -103,7 +103,7 @@ def test_attention_matches_under_grouped_rope(head_size):
     NUMBA.check_attention(head_size, 3, [(250, 10), (2100, 1), (1, 400), (1, 1)], rule="grouped")
 
 
-@pytest.mark.parametrize("head_size", [16, 64, 80, 256])
+@pytest.mark.parametrize("head_size", [16, 64, 80, 256, 512])
 def test_int8_kv_matches_and_hides_a_nan_left_in_a_reused_page(head_size):
     quantized = replace(
         NUMBA, kernels=lambda shape: NumbaKernels(shape, 2, quantized_kv=True), tolerance=0.02
