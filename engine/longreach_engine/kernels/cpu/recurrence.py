@@ -1,8 +1,9 @@
 """The kernel for recurrent layers. `kernels/recurrence.py` states the op and the layout of a state.
 
-A *chain* is a segment and those that continue it. A *job* is one chain for some heads of one key head. It
-loads their state once, works through the rows a block at a time, and stores the state after each segment.
-Each thread has these arrays for that:
+A *chain* is a segment and those that continue it. Each thread takes a range of every chain's heads, and a
+*job* is those of them that share a key head. A job reads its state once, works through the rows a block at
+a time, and writes the state after each segment. The writes bypass the caches, since a step's weights would
+evict them before they are read. Each thread has these arrays:
 
     window      [conv width - 1 + block's rows][q, k, each head's v]    the convolution's inputs
     matrices    [head][key size * value size]                           as `scan.py` lays them out
@@ -20,10 +21,10 @@ from numba import prange
 from torch import Tensor
 
 from longreach_engine.kernels.cpu.compiler import MIN_PARALLEL_ROWS, kernel, routine
-from longreach_engine.kernels.cpu.instructions import LANES
+from longreach_engine.kernels.cpu.instructions import CACHE_LINE, LANES
 from longreach_engine.kernels.cpu.memory import Floats, Ints
 from longreach_engine.kernels.cpu.norm import inverse_rms
-from longreach_engine.kernels.cpu.scan import Head, Tokens, load_matrix, scan, store_matrix
+from longreach_engine.kernels.cpu.scan import Head, Tokens, scan
 from longreach_engine.kernels.cpu.vectors import (
     Pointer,
     Vector,
@@ -33,7 +34,6 @@ from longreach_engine.kernels.cpu.vectors import (
     as_int,
     exp2,
     fence,
-    fetch_add,
     flush_denormals,
     fma,
     load,
@@ -42,6 +42,7 @@ from longreach_engine.kernels.cpu.vectors import (
     splat,
     stack_array,
     store,
+    stream,
 )
 from longreach_engine.kernels.recurrence import L2_EPSILON, NO_STATE, LayerState, RecurrentWeights
 
@@ -87,6 +88,15 @@ class _Job(NamedTuple):
     window: Pointer
     width: int  # of a row of the window
     matrices: Pointer
+    next_source: Pointer  # the first record that the thread's next job reads
+
+
+class _Block(NamedTuple):
+    """Some rows of a segment."""
+
+    segment: int
+    start: int
+    stop: int
 
 
 def numba_recurrence(weights: RecurrentWeights, threads: int) -> Callable[[Floats, LayerState], Floats]:
@@ -126,60 +136,63 @@ def _channel_ranges(layer: _Layer, job: _Job) -> tuple[tuple[int, int, int], ...
     return (q, as_int(0), size), (keys_width + q, size, size), (v, 2 * size, job.heads * layer.value_size)
 
 
-@routine
-def _head(layer: _Layer, job: _Job, index: int) -> Head:
-    matrix = job.matrices + index * layer.key_size * layer.value_size
-    return Head(matrix, layer.key_size, layer.value_size, layer.delta_rule)
-
-
 # States in the pool
 
 
 @routine
 def _record(layer: _Layer, states: _States, pages: Ints, index: int) -> Pointer:
+    """For NO_STATE, an address that is only good for prefetching."""
     page, place = divmod(states.first_record + index, states.records_per_page)
-    return address(states.pool[pages[page]]) + place * layer.key_size * layer.value_size
+    return address(states.pool[max(pages[page], 0)]) + place * layer.key_size * layer.value_size
 
 
 @routine
 def _move_conv_inputs(layer: _Layer, states: _States, pages: Ints, job: _Job, storing: bool) -> None:
     """Between a state and the window's first rows. Of the jobs that share q and k, the first stores them."""
     record_size = layer.key_size * layer.value_size
-    shared = storing and job.first_head % (layer.heads // layer.key_heads) > 0
+    only_v = storing and job.first_head % (layer.heads // layer.key_heads) > 0
     for channel, column, count in _channel_ranges(layer, job):
-        if shared and column < 2 * layer.key_size:
+        if only_v and column < 2 * layer.key_size:
             continue
         for row in range(layer.conv_width - 1):
-            done = 0
+            own, done = job.window + (row * job.width + column), 0
             while done < count:  # the channels may run on into the next record
                 index, offset = divmod(row * len(layer.conv_bias) + channel + done, record_size)
-                stored = _record(layer, states, pages, layer.heads + index) + offset
-                own, run = (
-                    job.window + (row * job.width + column + done),
-                    min(count - done, record_size - offset),
-                )
-                _copy(own if storing else stored, stored if storing else own, run)
-                done += run
+                stored = _record(layer, states, pages, layer.heads + index) + (offset - done)
+                stop = min(count, done + record_size - offset)
+                for i in range(done, stop, LANES):
+                    if storing:
+                        stream(stored + i, load(own + i))
+                    else:
+                        store(own + i, load(stored + i))
+                        prefetch(stored + (count + i))  # the next job's
+                done = stop
 
 
 @routine
-def _load_state(layer: _Layer, states: _States, pages: Ints, job: _Job) -> None:
-    if pages[0] == NO_STATE:
-        for i in range((layer.conv_width - 1) * job.width):
-            job.window[i] = 0
-        for i in range(job.heads * layer.key_size * layer.value_size):
-            job.matrices[i] = 0
-        return
-    _move_conv_inputs(layer, states, pages, job, as_bool(False))
-    for index in range(job.heads):
-        load_matrix(_head(layer, job, index), _record(layer, states, pages, job.first_head + index))
+def _locate_head(layer: _Layer, states: _States, job: _Job, block: _Block, index: int) -> Head:
+    segment, head = block.segment, job.first_head + index
+    sources, targets = states.sources[segment], states.targets[segment]
+    is_first, is_last = (
+        block.start == states.row_starts[segment],
+        block.stop == states.row_starts[segment + 1],
+    )
+    return Head(
+        layer.key_size,
+        layer.value_size,
+        matrix=job.matrices + index * layer.key_size * layer.value_size,
+        loads=is_first and not states.continues[segment] and sources[0] != NO_STATE,
+        source=_record(layer, states, sources, head),
+        stores=is_last,
+        target=_record(layer, states, targets, head),
+        keeps=not is_last or _is_continued(states, segment),
+        next_source=_record(layer, states, sources, head + 1) if index + 1 < job.heads else job.next_source,
+    )
 
 
 @routine
-def _store_state(layer: _Layer, states: _States, pages: Ints, job: _Job) -> None:
-    _move_conv_inputs(layer, states, pages, job, as_bool(True))
-    for index in range(job.heads):
-        store_matrix(_head(layer, job, index), _record(layer, states, pages, job.first_head + index))
+def _is_continued(states: _States, segment: int) -> bool:
+    return segment + 1 < len(states.continues) and states.continues[segment + 1] != 0
 
 
 # One block of rows
@@ -195,13 +208,15 @@ def _convolve(layer: _Layer, job: _Job, projected: Floats) -> None:
             _copy(address(projected[row]) + channel, oldest + history * job.width, count)
         for row in range(len(projected)):
             oldest = job.window + (row * job.width + column)
+            next_block = address(projected[row]) + (len(projected) * projected.shape[1] + channel)
             for i in range(0, count, LANES):
                 total = load(bias + i)
                 for tap in range(layer.conv_width):
-                    total = fma(
-                        load(oldest + (tap * job.width + i)), load(weights + (tap * channels + i)), total
-                    )
+                    weight = load(weights + (tap * channels + i))
+                    total = fma(load(oldest + (tap * job.width + i)), weight, total)
                 store(oldest + i, _silu(total))
+                if len(projected) == _BLOCK_ROWS:
+                    prefetch(next_block + i)
 
 
 @routine
@@ -229,8 +244,10 @@ def _compute_gates(layer: _Layer, head: int, projected: Floats, decay: Pointer, 
 
 
 @routine
-def _run_block(layer: _Layer, job: _Job, projected: Floats, out: Floats) -> None:
-    """`projected` and `out` are the block's rows."""
+def _run_block(
+    layer: _Layer, states: _States, job: _Job, block: _Block, projected: Floats, out: Floats
+) -> None:
+    projected, out = projected[block.start : block.stop], out[block.start : block.stop]
     rows, size = len(projected), layer.value_size
     decay, beta = stack_array(_BLOCK_ROWS, np.float32), stack_array(_BLOCK_ROWS, np.float32)
     _convolve(layer, job, projected)
@@ -241,7 +258,8 @@ def _run_block(layer: _Layer, job: _Job, projected: Floats, out: Floats) -> None
         head = job.first_head + index
         v, own_out = k + (layer.key_size + index * size), address(out) + head * size
         _compute_gates(layer, head, projected, decay, beta)
-        scan(_head(layer, job, index), Tokens(rows, q, k, v, job.width, decay, beta, own_out, out.shape[1]))
+        tokens = Tokens(rows, q, k, v, job.width, decay, beta, own_out, out.shape[1])
+        scan(_locate_head(layer, states, job, block, index), tokens, layer.delta_rule)
         for row in range(rows if len(layer.skip) else 0):
             source, target = v + row * job.width, own_out + row * out.shape[1]
             for i in range(0, size, LANES):
@@ -249,20 +267,56 @@ def _run_block(layer: _Layer, job: _Job, projected: Floats, out: Floats) -> None
     _copy(job.window + rows * job.width, job.window, (layer.conv_width - 1) * job.width)
 
 
+# The whole batch
+
+
 @routine
-def _run_chain(
-    layer: _Layer, states: _States, segment: int, job: _Job, projected: Floats, out: Floats
+def _run_job(layer: _Layer, states: _States, job: _Job, chain: range, projected: Floats, out: Floats) -> None:
+    if states.sources[chain.start, 0] == NO_STATE:
+        for i in range((layer.conv_width - 1) * job.width):
+            job.window[i] = 0
+        for i in range(job.heads * layer.key_size * layer.value_size):
+            job.matrices[i] = 0
+    else:
+        _move_conv_inputs(layer, states, states.sources[chain.start], job, as_bool(False))
+    for segment in chain:
+        stop = as_int(states.row_starts[segment + 1])
+        for start in range(as_int(states.row_starts[segment]), stop, _BLOCK_ROWS):
+            _run_block(
+                layer, states, job, _Block(segment, start, min(start + _BLOCK_ROWS, stop)), projected, out
+            )
+        _move_conv_inputs(layer, states, states.targets[segment], job, as_bool(True))
+
+
+@routine
+def _own_heads(layer: _Layer, turn: int, threads: int) -> tuple[int, int]:
+    """A range of heads. `turn` goes up with each chain, which evens out ranges of different lengths."""
+    return turn % threads * layer.heads // threads, (turn % threads + 1) * layer.heads // threads
+
+
+@routine
+def _run_thread(
+    layer: _Layer, states: _States, scratch: Floats, thread: int, projected: Floats, out: Floats
 ) -> None:
-    _load_state(layer, states, states.sources[segment], job)
-    while True:
-        stop = states.row_starts[segment + 1]
-        for first in range(states.row_starts[segment], stop, _BLOCK_ROWS):
-            last = min(first + _BLOCK_ROWS, stop)
-            _run_block(layer, job, projected[first:last], out[first:last])
-        _store_state(layer, states, states.targets[segment], job)
-        segment += 1
-        if segment == len(states.continues) or not states.continues[segment]:
-            return
+    threads, segments, group = len(scratch), len(states.continues), layer.heads // layer.key_heads
+    matrices = address(scratch[thread]) + -as_int(scratch.ctypes.data) % CACHE_LINE // scratch.itemsize
+    window = matrices + group * layer.key_size * layer.value_size
+    first_segment, turn = 0, thread
+    for segment in range(segments):
+        if _is_continued(states, segment):
+            continue
+        head, stop_head = _own_heads(layer, turn, threads)
+        while head < stop_head:
+            heads = min(stop_head - head, group - head % group)
+            next_chain, next_head = first_segment, head + heads
+            if next_head == stop_head and segment + 1 < segments:
+                next_chain, next_head = segment + 1, _own_heads(layer, turn + 1, threads)[0]
+            next_source = _record(layer, states, states.sources[next_chain], min(next_head, layer.heads - 1))
+            width = 2 * layer.key_size + heads * layer.value_size
+            job = _Job(head, heads, window, width, matrices, next_source)
+            _run_job(layer, states, job, range(first_segment, segment + 1), projected, out)
+            head += heads
+        first_segment, turn = segment + 1, turn + 1
 
 
 @routine
@@ -280,42 +334,16 @@ def _gate_and_normalize(layer: _Layer, projected: Floats, out: Floats, row: int)
             store(x + i, normed if gate_first else normed * _silu(load(z + i)))
 
 
-@routine
-def _run_thread(
-    layer: _Layer, states: _States, job: _Job, jobs_taken: Pointer, projected: Floats, out: Floats
-) -> None:
-    """Take jobs until none is left. `job` has the thread's arrays."""
-    float_mode = flush_denormals()  # entries of S that get no more updates decay through them
-    while True:
-        segment, first_head = divmod(fetch_add(jobs_taken, job.heads), layer.heads)
-        if segment >= len(states.continues):
-            break
-        if not states.continues[segment]:
-            own = _Job(first_head, job.heads, job.window, job.width, job.matrices)
-            _run_chain(layer, states, segment, own, projected, out)
-    set_float_mode(float_mode)
-    fence()
-
-
-@routine
-def _heads_per_job(layer: _Layer, states: _States, threads: int) -> int:
-    """Heads in one job share the work on q and k, but every thread should have a job."""
-    return layer.heads // layer.key_heads if layer.key_heads >= threads else 1
-
-
 @kernel
 def _recurrence(layer: _Layer, states: _States, projected: Floats, out: Floats, threads: int) -> None:
-    heads = _heads_per_job(layer, states, threads)
-    width = 2 * layer.key_size + heads * layer.value_size
-    window_size = (layer.conv_width - 1 + _BLOCK_ROWS) * width
-    scratch = np.empty((threads, window_size + heads * layer.key_size * layer.value_size + LANES), np.float32)
-    aligned = -as_int(scratch.ctypes.data) // 4 % LANES
-    jobs_taken = np.empty(1, np.int64)
-    jobs_taken[0] = 0
+    values = layer.heads // layer.key_heads * layer.value_size
+    window_size = (layer.conv_width - 1 + _BLOCK_ROWS) * (2 * layer.key_size + values)
+    scratch = np.empty((threads, layer.key_size * values + window_size + LANES), np.float32)
     for thread in prange(threads):
-        window = address(scratch[thread]) + as_int(aligned)
-        job = _Job(as_int(0), heads, window, width, window + window_size)
-        _run_thread(layer, states, job, address(jobs_taken), projected, out)
+        float_mode = flush_denormals()  # entries of S that get no more updates decay through them
+        _run_thread(layer, states, scratch, as_int(thread), projected, out)
+        set_float_mode(float_mode)
+        fence()
 
     if len(out) < MIN_PARALLEL_ROWS:
         for row in range(len(out)):
