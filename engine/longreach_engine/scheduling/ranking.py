@@ -3,7 +3,8 @@
 Within a tenant, that is by priority and then by arrival. Between tenants it is dominant resource fairness:
 a sequence's *share* is the fraction of the slots or of the pages, whichever is larger, that its tenant needs
 to run it and all of its own before it, and the smaller share goes first. Shares are rounded up to powers of
-two, so that two sequences of about one size do not keep preempting each other as they grow.
+two, and a running sequence's share rises only when it passes the next one as well. So two sequences of about
+one size do not keep preempting each other as they grow, or as their tenants' other requests come and go.
 """
 
 import heapq
@@ -15,8 +16,6 @@ from operator import attrgetter
 
 from longreach_engine.cache.prefix import PrefixCache
 from longreach_engine.scheduling.sequence import Sequence
-
-MAX_WAIT_SECONDS = 30  # after this long in the waiting queue, the oldest sequence goes first until it ends
 
 
 class Ranking:
@@ -33,18 +32,21 @@ class Ranking:
         return list(heapq.merge(*by_tenant.values(), key=_between_tenants))
 
     def _update_shares(self, own: list[Sequence], step: int) -> None:
-        counted: set[bytes] = set()  # the hashes of the full pages so far, since a shared page counts once
-        pages, pool = 0, self._cache.allocator.pages
+        counted: set[bytes] = set()  # the hashes of the full spans so far, since a shared one counts once
+        pages, pool, layout = 0, self._cache.allocator.pages, self._cache.layout
         for slots, sequence in enumerate(own, 1):
             if pages <= pool:  # past this every share is just "too large"
-                hashes = self._cache.hashes(sequence.page_table)
-                shared = bisect_left(hashes, True, key=lambda page_hash: page_hash not in counted)
+                hashes = self._cache.index.hashes(sequence.page_table)
+                shared = bisect_left(hashes, True, key=lambda span_hash: span_hash not in counted)
                 counted.update(hashes[shared:])
-                pages += sequence.page_table.pages_needed() - shared
+                pages += (
+                    layout.min_pages(sequence.length, self._cache.span_size) - shared * layout.pages_per_span
+                )
             share = min(2.0 ** math.ceil(math.log2(max(slots / self._max_running, pages / pool))), 2)
             if share < sequence.share:
                 sequence.share_since = step
-            sequence.share = share
+            if not (sequence.is_running and share == 2 * sequence.share <= 1):
+                sequence.share = share
 
 
 def _between_tenants(sequence: Sequence) -> tuple[float, ...]:

@@ -12,6 +12,7 @@ from longreach_engine.config import CheckpointInfo, EngineConfig, ModelShape
 from longreach_engine.errors import StartupError
 from longreach_engine.execution.backend import Backend, KVCapacity, MemoryBudget
 from longreach_engine.execution.runner import ModelRunner
+from longreach_engine.layout import KVLayout, kv_layout
 from longreach_engine.messages import EngineInfo
 from longreach_engine.model.checkpoint.adapter import read_adapter
 from longreach_engine.model.checkpoint.config import read_model_config
@@ -22,7 +23,7 @@ from longreach_engine.model.config import ModelConfig
 from longreach_engine.model.decoder import Decoder, load_decoder
 from longreach_engine.model.loader import WeightLoader
 from longreach_engine.model.weights import Weights
-from longreach_engine.parallel.tensor_parallel import shard_shape
+from longreach_engine.parallel.tensor_parallel import context_parallel_obstacle, shard_shape
 from longreach_engine.positions.rotary_embedding import RotaryEmbedding
 from longreach_engine.positions.rules import choose_tiers
 from longreach_engine.startup.backend import choose_backend
@@ -39,6 +40,7 @@ logger = logging.getLogger(__name__)
 class LoadedModel:
     info: EngineInfo
     shape: ModelShape  # of this rank's shard
+    layout: KVLayout
     backend: Backend
     decoder: Decoder[Any]  # on the backend's own type of activations
     runner: ModelRunner
@@ -79,7 +81,7 @@ def build_model(
     checkpoint = CheckpointInfo((adapter.folder, folder) if adapter else (folder,), model.shape.vocab_size)
     tiers = choose_tiers(config, model.rope_configs[0])
     limit = config.max_context or tiers.default_limit
-    shape = shard_shape(model.shape.within(limit), config.tensor_parallel)
+    shape = _rank_shape(config, model.shape.within(limit))
     threads = config.threads or max(host.usable_cores() // parallel.local_ranks, 1)
     backend = choose_backend(config, shape, threads)
     max_positions = max(
@@ -88,7 +90,8 @@ def build_model(
     rotary_embedding = RotaryEmbedding(model.rope_configs, tiers, shape.head_size, max_positions)
 
     dtype_size = getattr(torch, backend.dtype).itemsize
-    page_bytes = shape.page_bytes(dtype_size, config.kv_dtype == "int8") * config.ranks
+    layout = kv_layout(shape, dtype_size, config.kv_dtype == "int8")
+    page_bytes = layout.page_bytes * config.ranks
     if is_leader:  # only the leader has the cache's lower levels
         check_level_sizes(config, backend.name, page_bytes)
         check_cache_dir(config)
@@ -120,7 +123,7 @@ def build_model(
     except torch.OutOfMemoryError:
         raise StartupError("The GPU ran out of memory. Free some, or lower --kv-memory.") from None
     if is_leader:
-        report_capacity(capacity, config, tiers.window, page_bytes // config.ranks)
+        report_capacity(capacity, config, tiers.window, layout)
 
     info = EngineInfo(
         folder=folder,
@@ -140,7 +143,17 @@ def build_model(
         ranks=config.ranks,
         async_scheduling=backend.async_scheduling,
     )
-    return LoadedModel(info, shape, backend, decoder, runner, _digest(weights, model))
+    return LoadedModel(info, shape, layout, backend, decoder, runner, _digest(weights, model))
+
+
+def _rank_shape(config: EngineConfig, shape: ModelShape) -> ModelShape:
+    if config.context_parallel > 1:
+        if obstacle := context_parallel_obstacle(shape):
+            raise StartupError(
+                f"--context-parallel cannot run a model with {obstacle}. Use --tensor-parallel."
+            )
+        shape = replace(shape, keeps_all_kv=True)
+    return shard_shape(shape, config.tensor_parallel)
 
 
 def _warn_of_unused_parts(config: EngineConfig, folder: Path, model: ModelConfig) -> None:
