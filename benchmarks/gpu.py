@@ -1,38 +1,51 @@
-"""Check the engine against transformers on a GPU, then time both beside the GPU's measured peaks.
+"""Check the engine against transformers on a GPU, then time it beside its targets on an H100.
 
-    python benchmarks/gpu.py
+    python benchmarks/gpu.py [--toy] [--in-process] [SECTION ...]
 
-It needs no network: the weights are random, in Llama-3.1-8B's shape. It steps the engine's core in
-this process, so no figure includes HTTP. `--toy` shrinks everything, to try the script with
-TRITON_INTERPRET=1 on a CPU.
+It needs no network: the weights are random, in Llama-3.1-8B's shape. No figure includes HTTP. Each section
+has its own process and a share of eight minutes, so a CUDA fault or a hang costs only that section's rows.
+`--in-process` runs them all in this process with no time limit, as a profiler needs.
+`--toy` shrinks everything, to try the script with TRITON_INTERPRET=1 on a CPU.
 """
 
+import asyncio
 import gc
 import random
+import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
+from os import environ, pathsep
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "engine"))  # so that it runs with nothing installed
 
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel
 
+import longreach_engine
 from longreach_engine import EngineConfig, Output, Sampling
-from longreach_engine.config import pages_for
+from longreach_engine.config import Quantization, pages_for
 from longreach_engine.execution.runner import build_batch
+from longreach_engine.kernels.interface import LinearWeights
 from longreach_engine.messages import Request
+from longreach_engine.model.quantization import quantize
 from longreach_engine.plan import Chunk
 from longreach_engine.startup.core import build_core
 from longreach_engine.startup.model import build_model
 from longreach_engine.system.process_groups import SINGLE_RANK
 
+ENGINE_FOLDER = str(Path(longreach_engine.__file__).parents[1])
+TOTAL_SECONDS = 450  # which leaves half a minute for this process's own imports
+ROW_FAILED = 3  # an exit status, which a crash does not give
 TOY = "--toy" in sys.argv
 DEVICE, DTYPE = ("cpu", "float16") if TOY else ("cuda", "bfloat16")
 K = 1 if TOY else 1024  # tokens in a "K"
@@ -40,6 +53,9 @@ STEPS = 4 if TOY else 128  # decode steps in a measurement
 ROPE_THETA = 5e5
 SIZE_NAMES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
 SHAPE = dict(zip(SIZE_NAMES, (64, 64, 2, 1, 300) if TOY else (4096, 14336, 32, 8, 128256), strict=True))
+LAYERS = 2 if TOY else 32
+ON_DEVICE = {"device": DEVICE, "dtype": DTYPE, "kernels": "triton"}
+CHECK_WINDOW, CHECK_LIMIT = 6 * K + 64, 12 * K + 64 + STEPS  # 64 more, so that a toy reaches the W8A8 GEMMs
 
 
 @dataclass
@@ -73,27 +89,53 @@ class Run(NamedTuple):
 
 
 class Engine:
-    def __init__(self, config: LlamaConfig, weights: InMemoryWeights, **settings: int | str) -> None:
+    """An engine's core, stepped in this process. It takes the weights out of `tensors`."""
+
+    def __init__(self, config: LlamaConfig, tensors: dict[str, torch.Tensor], **settings: Any) -> None:
+        weights = InMemoryWeights(tensors)
         with tempfile.TemporaryDirectory() as folder:
             config.save_pretrained(folder)
-            engine_config = EngineConfig(folder, device=DEVICE, dtype=DTYPE, kernels="triton", **settings)
+            engine_config = EngineConfig(folder, **ON_DEVICE, **settings)
             self.core = build_core(
                 engine_config, build_model(engine_config, SINGLE_RANK, Path(folder), lambda *_: weights)
             )
         self._ids = count()
 
-    def run(self, prompts: list[list[int]], tokens: int, **sampling: int) -> Run:
-        started, ttft = time.perf_counter(), 0.0
+    def run(
+        self, prompts: list[list[int]], tokens: int, penalize_first: bool = False, **sampling: int
+    ) -> Run:
+        started, ttft, scheduler = time.perf_counter(), 0.0, self.core.scheduler
         replies: dict[int, list[Output]] = {next(self._ids): [] for _ in prompts}
-        for request, prompt in zip(replies, prompts, strict=True):
-            self.core.scheduler.add(
-                Request(request, array("i", prompt), Sampling(tokens, ignore_eos=True, **sampling))
-            )
-        while not self.core.scheduler.idle:
-            for output in self.core.step().outputs:
-                ttft = ttft or time.perf_counter() - started
-                replies[output.request_id].append(output)
+        for index, (request, prompt) in enumerate(zip(replies, prompts, strict=True)):
+            penalty = 1.2 if penalize_first and index == 0 else 1
+            params = Sampling(tokens, seed=request, ignore_eos=True, repetition_penalty=penalty, **sampling)
+            scheduler.add(Request(request, array("i", prompt), params))
+        try:
+            while not scheduler.idle:
+                report = self.core.step()
+                if report.failures:
+                    raise report.failures[0].error
+                for output in report.outputs:
+                    ttft = ttft or time.perf_counter() - started
+                    replies[output.request_id].append(output)
+        finally:
+            for request in replies:
+                scheduler.remove(request)
         return Run(list(replies.values()), ttft, time.perf_counter() - started)
+
+    def throughput(self, prompts: list[list[int]], tokens: int, penalize_first: bool = False) -> str:
+        return f"{len(prompts) * tokens / self.run(prompts, tokens, penalize_first).seconds:,.0f} tok/s"
+
+    def host_cache_bandwidths(self) -> tuple[float, float]:
+        """The bytes a second at which pages go to host memory, and come back."""
+        storage, padding_page = self.core.runner.kv_cache.pages, self.core.info.pages
+        pages = range(min(2 * STEPS, padding_page))
+        save_seconds = mean_seconds(lambda: [storage.read(page) for page in pages], repeats=2)
+        saved = [storage.read(page) for page in pages]
+        restore_seconds = mean_seconds(lambda: [storage.write(padding_page, data) for data in saved])
+        if bytes(storage.read(padding_page)) != bytes(saved[-1]):
+            raise RuntimeError("A page changed on its way through host memory.")
+        return len(pages) * storage.size / save_seconds, len(pages) * storage.size / restore_seconds
 
     def decode_attention_bandwidth(self, context_len: int) -> float:
         """The bytes of KV that one decode's attention reads in a second."""
@@ -126,47 +168,21 @@ def mean_seconds(work: Callable[[], object], repeats: int = 1) -> float:
     return (time.perf_counter() - started) / repeats
 
 
-def random_model(layers: int, window: int) -> PreTrainedModel:
+def random_model(layers: int, window: int, ranks: int = 1) -> PreTrainedModel:
     config = LlamaConfig(**SHAPE, num_hidden_layers=layers, max_position_embeddings=window, eos_token_id=None)
+    config.num_key_value_heads = max(config.num_key_value_heads, ranks)  # the toy has only one
     config.rope_parameters["rope_theta"] = ROPE_THETA
     with torch.device(DEVICE):
         return AutoModelForCausalLM.from_config(config, dtype=getattr(torch, DTYPE)).eval()
 
 
-@torch.inference_mode()
-def check_accuracy() -> None:
-    """Inside and past the window, our logprobs must be about as near float32's as transformers' are."""
-    model, prompts = random_model(layers=2, window=6 * K), [random_prompt(K), random_prompt(8 * K)]
-    weights = model.state_dict()
-    engine = Engine(model.config, InMemoryWeights(dict(weights)), max_context=12 * K + STEPS, kv_memory=2**30)
-    replies = engine.run(prompts, STEPS, logprobs=20).replies
-    for prompt, outputs in zip(prompts, replies, strict=True):
-        config = LlamaConfig.from_dict(model.config.to_dict())
-        tokens = prompt + [each.token for each in outputs[:-1]]
-        ntk_exponent = config.head_dim / (config.head_dim - 2)
-        config.rope_parameters["rope_theta"] = ROPE_THETA * outputs[0].rope_scale ** ntk_exponent
-        top = torch.tensor([each.logprobs.top for each in outputs], device=DEVICE)
-        results = []
-        for dtype in (torch.float32, getattr(torch, DTYPE)):
-            with torch.device(DEVICE):
-                oracle = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-            oracle.load_state_dict(weights)
-            logits = oracle(torch.tensor([tokens], device=DEVICE), logits_to_keep=STEPS).logits[0]
-            results.append(logits.float().log_softmax(1).gather(1, top[..., 0].long()))
-        ours, theirs = ((result - results[0]).abs().mean().item() for result in (top[..., 1], results[1]))
-        print(f"Mean logprob error at {len(prompt):,} tokens: ours {ours:.2e}, transformers' {theirs:.2e}")
-        if not ours <= 1.25 * theirs:
-            sys.exit("The engine's logprob error is more than 1.25 times that of transformers.")
-
-
-def measure_peaks() -> float:
-    """Print the GPU's memory bandwidth and GEMM speed. Returns the former, in bytes a second."""
+def measure_peaks() -> tuple[float, float]:
+    """The bytes a second of a copy, and the FLOPs a second of a GEMM."""
     source, target = torch.zeros(2, 2048 * K * K, dtype=torch.uint8, device=DEVICE)
     square = torch.randn(8 * K, 8 * K, dtype=getattr(torch, DTYPE), device=DEVICE)
     bandwidth = 2 * source.nbytes / mean_seconds(lambda: target.copy_(source), repeats=50)
     flops = 2 * len(square) ** 3 / mean_seconds(lambda: square @ square.T, repeats=200)
-    print(f"Peaks: copy {bandwidth / 1e9:,.0f} GB/s, GEMM {flops / 1e12:,.0f} TFLOP/s")
-    return bandwidth
+    return bandwidth, flops
 
 
 def time_transformers(model: PreTrainedModel, context_len: int) -> tuple[float, float]:
@@ -189,45 +205,238 @@ def free_gpu_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def main() -> None:
+def round_to_8_bits(rows: torch.Tensor, quantization: Quantization) -> torch.Tensor:
+    rounded = quantize(LinearWeights(rows.flatten(0, -2)), quantization)
+    return (rounded.weight.float() * rounded.scales[:, None]).to(rows.dtype).view_as(rows)
+
+
+def transformers_logprobs(
+    model: PreTrainedModel, prompt: list[int], outputs: list[Output], dtype: str, quantization: Quantization
+) -> torch.Tensor:
+    """[tokens of the reply, vocabulary]. Quantization rounds each linear layer's weights and inputs."""
+    config = LlamaConfig.from_dict(model.config.to_dict())
+    ntk_exponent = config.head_dim / (config.head_dim - 2)
+    config.rope_parameters["rope_theta"] = ROPE_THETA * outputs[0].rope_scale ** ntk_exponent
+    with torch.device(DEVICE):
+        oracle = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).eval()
+    oracle.load_state_dict(model.state_dict())
+    for module in oracle.modules():
+        if quantization != "none" and isinstance(module, torch.nn.Linear):
+            module.weight.copy_(round_to_8_bits(module.weight, quantization))
+            module.register_forward_pre_hook(lambda _, inputs: round_to_8_bits(inputs[0], quantization))
+    tokens = torch.tensor([prompt + [each.token for each in outputs[:-1]]], device=DEVICE)
+    return oracle(tokens, logits_to_keep=len(outputs)).logits[0].float().log_softmax(1)
+
+
+@torch.inference_mode()
+def check_reply(
+    model: PreTrainedModel, prompt: list[int], outputs: list[Output], quantization: Quantization = "none"
+) -> float:
+    """Our logprobs must be about as near float32's as transformers' are. Returns the ratio of the errors."""
+    top = torch.tensor([each.logprobs.top for each in outputs], device=DEVICE)
+    exact, rounded = (
+        transformers_logprobs(model, prompt, outputs, *precision).gather(1, top[..., 0].long())
+        for precision in (("float32", "none"), (DTYPE, quantization))
+    )
+    ours, theirs = ((result - exact).abs().mean().item() for result in (top[..., 1], rounded))
+    if not ours <= 1.25 * theirs:
+        raise RuntimeError(
+            f"At {len(prompt):,} tokens the mean logprob error is {ours:.2e}, and transformers' {theirs:.2e}."
+        )
+    return ours / theirs
+
+
+def check_accuracy(quantization: Quantization, kv_dtype: str) -> float:
+    """Inside and past the window, and then on short turns that share a cached prefix, one with a penalty."""
+    model, document = random_model(layers=2, window=CHECK_WINDOW), random_prompt(8 * K + 64)
+    settings = {"max_context": CHECK_LIMIT, "kv_memory": 2**30, "kv_dtype": kv_dtype}
+    engine = Engine(model.config, model.state_dict(), quantize=quantization, **settings)
+    prompts, questions = [random_prompt(K), document], questions_on(document, 3)
+    replies = engine.run(prompts, STEPS, logprobs=20).replies
+    replies += engine.run(questions, STEPS, penalize_first=True, logprobs=20).replies
+    checked = zip(prompts + questions, replies, strict=True)
+    return max(check_reply(model, prompt, outputs, quantization) for prompt, outputs in checked)
+
+
+def questions_on(document: list[int], questions: int) -> list[list[int]]:
+    return [document + random_prompt(STEPS // 4) for _ in range(questions)]
+
+
+class Table:
+    """Prints each row as it is measured. A row that raises is reported, and the next one runs."""
+
+    def __init__(self) -> None:
+        self.failed = False
+
+    def print(self, work: str, measured: str, target: str = "") -> None:
+        print(f"| {work} | {measured} | {target} |", flush=True)
+
+    def fail(self, work: str, cause: str) -> None:
+        self.failed = True
+        self.print(work, f"FAILED: {cause}")
+
+    @contextmanager
+    def row(self, work: str, target: str = "") -> Iterator[Callable[[str], None]]:
+        """Yields the function that takes the measurement."""
+        try:
+            yield partial(self.print, work, target=target)
+        except Exception as error:
+            traceback.print_exc()
+            self.fail(work, repr(error).splitlines()[0][:200])
+
+
+def checked_engine(table: Table, quantization: Quantization, kv_dtype: str) -> Engine:
+    """Raises if the settings give wrong results, so that they are not timed."""
+    ratio = check_accuracy(quantization, kv_dtype)
+    name = f"{DTYPE if quantization == 'none' else quantization} weights"
+    table.print(f"Logprob error, {name}", f"{ratio:.2f} times transformers'", "1.25")
+    free_gpu_memory()
+    model = random_model(LAYERS, window=256 * K)
+    config, tensors = model.config, model.state_dict()
+    del model
+    engine = Engine(
+        config, tensors, max_context=128 * K + 2 * STEPS, quantize=quantization, kv_dtype=kv_dtype
+    )
+    table.print(
+        f"Kernels, {name}", f"{engine.core.info.kernels}; KV for {engine.core.info.kv_tokens:,} tokens"
+    )
+    return engine
+
+
+def describe(ttft: float, decode_speed: float) -> str:
+    return f"{ttft:.2f} s, {decode_speed:.1f} tok/s"
+
+
+def time_request(engine: Engine, prompt: list[int]) -> str:
+    run = engine.run([prompt], STEPS + 1)
+    return describe(run.ttft, run.decode_speed)
+
+
+def bf16_section(table: Table) -> None:
+    table.print(
+        "Device", f"{'interpreter' if TOY else torch.cuda.get_device_name()}, torch {torch.__version__}"
+    )
+    bandwidth, flops = measure_peaks()
+    table.print("Peaks", f"copy {bandwidth / 1e9:,.0f} GB/s, GEMM {flops / 1e12:,.0f} TFLOP/s")
+    engine, document = checked_engine(table, "none", "auto"), random_prompt(128 * K)
+    with table.row("TTFT and decode at 32K", "1.25 s, 135 tok/s") as report:
+        report(time_request(engine, random_prompt(32 * K)))
+    with table.row("TTFT and decode at 128K", "10.5 s, 85 tok/s") as report:
+        report(time_request(engine, document))
+    with table.row("TTFT on a cached 128K prefix", "60 ms") as report:
+        report(f"{engine.run(questions_on(document, 1), 1).ttft * 1000:.0f} ms")
+    with table.row("32 questions on a cached 128K", "1,500 tok/s") as report:
+        report(engine.throughput(questions_on(document, 32), STEPS))
+    with table.row("Decode attention at 128K") as report:
+        report(f"{engine.decode_attention_bandwidth(128 * K) / bandwidth:.0%} of the copy bandwidth")
+    with table.row("TTFT of a short prompt, through a graph") as report:
+        report(
+            f"{mean_seconds(lambda: engine.run([random_prompt(STEPS // 2)], 1), STEPS // 4) * 1000:.1f} ms"
+        )
+    with table.row("4 short requests, and the same with a penalty on one") as report:
+        speeds = (engine.throughput(questions_on([], 4), STEPS, penalized) for penalized in (False, True))
+        report(", ".join(speeds))
+    with table.row("Host cache: save and restore") as report:
+        report(", ".join(f"{each / 1e9:.1f} GB/s" for each in engine.host_cache_bandwidths()))
+    with table.row("8 requests of 20K in, 2K out", "500 tok/s") as report:
+        report(engine.throughput([random_prompt(20 * K) for _ in range(8)], 2 * K))
+
+
+def quantized_section(quantization: Quantization, table: Table) -> None:
+    engine = checked_engine(table, quantization, "int8")
+    with table.row(f"TTFT of 4K, {quantization} weights and int8 KV") as report:
+        report(f"{engine.run([random_prompt(4 * K)], 1).ttft * 1000:.0f} ms")
+    target = "4 s with sparse attention, 165 tok/s" if quantization == "fp8" else "165 tok/s"
+    with table.row(f"TTFT and decode at 128K, {quantization} weights and int8 KV", target) as report:
+        report(time_request(engine, random_prompt(128 * K)))
+
+
+def transformers_section(table: Table) -> None:
+    model = random_model(LAYERS, window=256 * K)
+    time_transformers(model, K)
+    for context_len in (32, 128):
+        with table.row(f"transformers: TTFT and decode at {context_len}K") as report:
+            report(describe(*time_transformers(model, context_len * K)))
+
+
+async def run_on_two_ranks(folder: str, prompt: list[int], settings: dict[str, Any]) -> Run:
+    config = EngineConfig(folder, tensor_parallel=2, **ON_DEVICE, **settings)
+    async with longreach_engine.Engine(config) as engine:
+        started, ttft, outputs = time.perf_counter(), 0.0, []
+        async for output in engine.generate(prompt, Sampling(STEPS, seed=0, ignore_eos=True, logprobs=20)):
+            ttft = ttft or time.perf_counter() - started
+            outputs.append(output)
+        return Run([outputs], ttft, time.perf_counter() - started)
+
+
+def tensor_parallel_section(table: Table) -> None:
+    """The ranks read the weights from a folder, so the model has a quarter of its layers."""
+    if not TOY and torch.cuda.device_count() < 2:
+        table.print("Tensor parallelism", "needs two GPUs")
+        return
+    model, prompt = random_model(max(2, LAYERS // 4), window=CHECK_WINDOW, ranks=2), random_prompt(4 * K)
+    settings = {"max_context": CHECK_WINDOW, "kv_memory": 2**30}
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        two = asyncio.run(run_on_two_ranks(folder, prompt, settings))
+    ratio = check_reply(model, prompt, two.replies[0])
+    table.print("Logprob error, two GPUs", f"{ratio:.2f} times transformers'", "1.25")
+    one = Engine(model.config, model.state_dict(), **settings).run([prompt], STEPS, logprobs=20)
+    for name, run in ("one GPU", one), ("two GPUs", two):
+        table.print(f"A quarter of the layers at 4K, {name}", describe(run.ttft, run.decode_speed))
+
+
+# Each with its share of the time. What a section leaves unused goes to those after it.
+SECTIONS: dict[str, tuple[Callable[[Table], None], int]] = {
+    "bf16": (bf16_section, 5),
+    "fp8": (partial(quantized_section, "fp8"), 2),
+    "int8": (partial(quantized_section, "int8"), 2),
+    "transformers": (transformers_section, 1),
+    "tensor-parallel": (tensor_parallel_section, 1),
+}
+
+
+def run_section(name: str, table: Table) -> None:
     random.seed(0)
     torch.manual_seed(0)
-    print(
-        torch.cuda.get_device_name() if DEVICE == "cuda" else "interpreter", "with torch", torch.__version__
-    )
-    bandwidth = measure_peaks()
-    check_accuracy()
-    model, context_lens = random_model(layers=2 if TOY else 32, window=256 * K), (32, 128)
-    time_transformers(model, K)
-    theirs = {context_len: time_transformers(model, context_len * K) for context_len in context_lens}
-    config, weights = model.config, InMemoryWeights(model.state_dict())
-    del model
+    with table.row(f"The rest of section {name}"):
+        SECTIONS[name][0](table)
     free_gpu_memory()
 
-    engine = Engine(config, weights, max_context=128 * K + 2 * STEPS)
-    print(f"Kernels: {engine.core.info.kernels}; KV for {engine.core.info.kv_tokens:,} tokens\n")
-    print("| Work | Longreach | transformers |\n|---|---|---|")
-    for context_len, (their_ttft, their_decode_speed) in theirs.items():
-        prompt = random_prompt(context_len * K)
-        run = engine.run([prompt], STEPS + 1)
-        print(f"| TTFT at {context_len}K | {run.ttft:.2f} s | {their_ttft:.2f} s |")
-        print(f"| Decode at {context_len}K | {run.decode_speed:.1f} tok/s | {their_decode_speed:.1f} tok/s |")
-    run = engine.run([prompt + random_prompt(STEPS // 4)], 1)
-    print(f"| TTFT on a cached 128K prefix | {run.ttft * 1000:.0f} ms | |")
-    utilization = engine.decode_attention_bandwidth(128 * K) / bandwidth
-    print(f"| Decode attention at 128K | {utilization:.0%} of the copy bandwidth | |")
-    run = engine.run([prompt + random_prompt(STEPS // 4) for _ in range(32)], STEPS)
-    print(f"| 32 questions on a cached 128K | {32 * STEPS / run.seconds:.0f} tok/s | |")
-    run = engine.run([random_prompt(20 * K) for _ in range(8)], 2 * K)
-    print(f"| 8 requests of 20K in, 2K out | {8 * 2 * K / run.seconds:.0f} tok/s | |")
 
-    del engine
-    free_gpu_memory()
-    weights = InMemoryWeights(random_model(config.num_hidden_layers, window=256 * K).state_dict())
-    torch.cuda.empty_cache()
-    engine = Engine(config, weights, max_context=128 * K + 2 * STEPS, quantize="int8", kv_dtype="int8")
-    run = engine.run([prompt], STEPS + 1)
-    print(f"| Decode at 128K with int8 weights and KV | {run.decode_speed:.1f} tok/s | |")
+def run_in_processes(names: list[str], table: Table) -> None:
+    deadline = time.monotonic() + TOTAL_SECONDS
+    env = environ | {"PYTHONPATH": pathsep.join(filter(None, [ENGINE_FOLDER, environ.get("PYTHONPATH")]))}
+    print("| Work | Measured | Target on an H100 |\n|---|---|---|", flush=True)
+    for index, name in enumerate(names):
+        shares = [SECTIONS[each][1] for each in names[index:]]
+        seconds = (deadline - time.monotonic()) * shares[0] / sum(shares)
+        command = [sys.executable, __file__, "--in-process", name, *(["--toy"] if TOY else [])]
+        try:
+            status = subprocess.run(command, env=env, timeout=seconds).returncode
+        except subprocess.TimeoutExpired:
+            table.fail(f"The rest of section {name}", f"it ran past its {seconds:.0f} s")
+            continue
+        if status == ROW_FAILED:
+            table.failed = True
+        elif status:
+            cause = f"signal {-status} ended it" if status < 0 else f"it exited with status {status}"
+            table.fail(f"The rest of section {name}", cause)
+
+
+def main() -> None:
+    names = [each for each in sys.argv[1:] if each not in ("--toy", "--in-process")] or list(SECTIONS)
+    if unknown := set(names) - set(SECTIONS):
+        sys.exit(f"There is no section {min(unknown)}. The sections are {', '.join(SECTIONS)}.")
+    if not TOY and not torch.cuda.is_available():
+        sys.exit("torch sees no GPU. To try the script on a CPU, set TRITON_INTERPRET=1 and pass --toy.")
+    table = Table()
+    if "--in-process" in sys.argv:
+        for name in names:
+            run_section(name, table)
+    else:
+        run_in_processes(names, table)
+    sys.exit(ROW_FAILED if table.failed else 0)
 
 
 if __name__ == "__main__":
