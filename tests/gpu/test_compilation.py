@@ -86,7 +86,9 @@ def test_kernels_compile_at_start_up_only_and_fit_shared_memory(compiled, case):
     if case.family == "qwen3_moe":
         expected.add("_grouped_gemm")
     if case.quantization != "none":
-        expected.add("_quantized_gemm")
+        expected |= {"_quantized_gemm", "_quantize_rows"}
+    if case.quantization == "int8":
+        expected.add("_rescale")
     assert {kernel["name"] for kernel in kernels} == expected
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[case.capability]
     attention = [kernel for kernel in kernels if kernel["name"] == "_paged_attention"]
