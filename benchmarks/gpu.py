@@ -36,8 +36,10 @@ from longreach_engine import EngineConfig, Output, Sampling
 from longreach_engine.config import Quantization, pages_for
 from longreach_engine.execution.runner import build_batch
 from longreach_engine.kernels.interface import LinearWeights
+from longreach_engine.kernels.quantized_weight import as_floats
 from longreach_engine.messages import Request
 from longreach_engine.model.quantization import quantize
+from longreach_engine.model.weights import Weights
 from longreach_engine.plan import Chunk
 from longreach_engine.startup.core import build_core
 from longreach_engine.startup.model import build_model
@@ -59,7 +61,7 @@ CHECK_WINDOW, CHECK_LIMIT = 6 * K + 64, 12 * K + 64 + STEPS  # 64 more, so that 
 
 
 @dataclass
-class InMemoryWeights:
+class InMemoryWeights(Weights):
     """Gives up each tensor as it is taken, so that the GPU never holds two whole copies of the model."""
 
     tensors: dict[str, torch.Tensor]
@@ -207,7 +209,7 @@ def free_gpu_memory() -> None:
 
 def round_to_8_bits(rows: torch.Tensor, quantization: Quantization) -> torch.Tensor:
     rounded = quantize(LinearWeights(rows.flatten(0, -2)), quantization)
-    return (rounded.weight.float() * rounded.scales[:, None]).to(rows.dtype).view_as(rows)
+    return as_floats(rounded.weight).to(rows.dtype).view_as(rows)
 
 
 def transformers_logprobs(

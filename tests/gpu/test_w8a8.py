@@ -33,7 +33,7 @@ def test_each_row_is_right_to_8_bits_of_its_own_size_and_a_nan_stays_in_its_row(
     weights = quantize(dense(1040, 208, biased), quantization)
     x = torch.randn(70, 208) * torch.logspace(-2, 2, 70)[:, None]
     x[3], x[0, 5], x[1, 5] = 0, torch.nan, torch.inf
-    exact = torch.nn.functional.linear(x, weights.weight.float() * weights.scales[:, None], weights.bias)
+    exact = torch.nn.functional.linear(x, weights.weight.dequantize(), weights.bias)
     ours = multiply(weights, x)
     assert not ours[:2].isfinite().any()
     assert ((ours - exact)[2:].norm(dim=1) <= TOLERANCES[quantization] * exact[2:].norm(dim=1)).all()

@@ -6,6 +6,7 @@ returns the op that uses it.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from longreach_engine.kernels.batch import AttentionMetadata, Batch
+from longreach_engine.kernels.quantized_weight import Matrix, QuantizedWeight, as_floats
 from longreach_engine.kernels.recurrence import LayerState, RecurrentWeights
 from longreach_engine.moe_config import MoEConfig
 from longreach_engine.plan import PageStorage
@@ -47,24 +49,34 @@ SIGMOID_TERMS: dict[Activation, tuple[float, float]] = {
 
 @dataclass(frozen=True)
 class LinearWeights:
-    weight: torch.Tensor  # [outputs, inputs]
+    weight: Matrix
     bias: torch.Tensor | None = None
-    scales: torch.Tensor | None = None  # [outputs] in float32, if the weight is quantized
+
+    @property
+    def format(self) -> tuple[object, ...] | None:
+        """None for floats."""
+        return self.weight.format if isinstance(self.weight, QuantizedWeight) else None
 
     @staticmethod
     def stack(parts: "list[LinearWeights]") -> "LinearWeights":
-        """One layer whose outputs are those of the parts, in order."""
+        """One layer whose outputs are those of the parts, in order. They have one format."""
+        weights: list[Any] = [part.weight for part in parts]
         biases = [part.bias for part in parts if part.bias is not None]
-        scales = [part.scales for part in parts if part.scales is not None]
         return LinearWeights(
-            torch.cat([part.weight for part in parts]),
+            QuantizedWeight.stack(weights) if parts[0].format else torch.cat(weights),
             torch.cat(biases) if biases else None,
-            torch.cat(scales) if scales else None,
         )
 
+    @staticmethod
+    def stack_alike(parts: "list[LinearWeights]") -> "list[LinearWeights]":
+        """Stack each run of neighbours that have one format."""
+        return [LinearWeights.stack(list(run)) for _, run in groupby(parts, lambda part: part.format)]
+
     def select(self, outputs: torch.Tensor | slice) -> "LinearWeights":
-        bias, scales = (None if each is None else each[outputs] for each in (self.bias, self.scales))
-        return LinearWeights(self.weight[outputs], bias, scales)
+        return LinearWeights(self.weight[outputs], None if self.bias is None else self.bias[outputs])
+
+    def dequantize(self) -> "LinearWeights":
+        return LinearWeights(as_floats(self.weight), self.bias)
 
 
 @dataclass(frozen=True)
@@ -72,6 +84,10 @@ class MLPWeights:
     gate: LinearWeights | None
     up: LinearWeights
     down: LinearWeights
+
+    @property
+    def format(self) -> tuple[object, ...]:
+        return self.gate and self.gate.format, self.up.format, self.down.format
 
 
 @dataclass(frozen=True)
@@ -195,10 +211,16 @@ class Kernels(Protocol[Activations]):
     def linear(self, weights: LinearWeights, norm: NormWeights | None) -> Op[Activations]:
         """x -> linear(norm(x))"""
 
+    def merged_linear(self, parts: list[LinearWeights], norm: NormWeights) -> Op[Activations]:
+        """x -> the outputs of each part on norm(x), side by side. The parts may differ in format."""
+
     def gated_linear(
         self, gate: LinearWeights | None, up: LinearWeights, norm: NormWeights | None, activation: Activation
     ) -> Op[Activations]:
-        """x -> activation(gate(norm(x))) * up(norm(x)), or activation(up(norm(x))) if there is no gate."""
+        """x -> activation(gate(norm(x))) * up(norm(x)), or activation(up(norm(x))) if there is no gate.
+
+        The two may differ in format.
+        """
 
     def linear_add(self, weights: LinearWeights) -> ResidualOp[Activations]:
         """(x, residual) -> residual + linear(x). It may overwrite the residual."""
@@ -220,6 +242,7 @@ class Kernels(Protocol[Activations]):
         """x -> the weighted sum of the experts that the router picks, on norm(x).
 
         `experts` has the routed ones and then the shared ones, all of one shape: this rank's shard.
+        They have one `MLPWeights.format`, in which gate, up and down may differ from each other.
         """
 
     def recurrence(self, weights: RecurrentWeights) -> Callable[[Activations, LayerState], Activations]:
@@ -228,11 +251,11 @@ class Kernels(Protocol[Activations]):
     def constant(self, vector: torch.Tensor) -> Activations:
         """A copy in float32, in the backend's own memory."""
 
-    def embedding(self, table: torch.Tensor) -> Callable[[TokenIds], Activations]:
+    def embedding(self, table: Matrix) -> Callable[[TokenIds], Activations]:
         """tokens -> their rows of the table"""
 
     def vocabulary(
-        self, embedding: torch.Tensor, head: LinearWeights | None, norm: NormWeights
+        self, embedding: Matrix, head: LinearWeights | None, norm: NormWeights
     ) -> VocabularyOps[Activations]:
         """With no `head`, the embedding is tied: it is the LM head too."""
 

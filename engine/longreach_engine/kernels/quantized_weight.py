@@ -7,6 +7,7 @@ Codes take a byte each here, so a value of this type lives only from a reader to
 
 import math
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -63,8 +64,8 @@ class GroupValues:
 
         def cut(level: Tensor) -> Tensor:
             size = inputs // level.shape[1]
-            if start // size == (stop - 1) // size:
-                return level[:, start // size, None]
+            if size == inputs:
+                return level
             smaller = math.gcd(size, start, stop)
             return level[:, torch.arange(start, stop, smaller) // size]
 
@@ -81,6 +82,11 @@ class QuantizedWeight:
     @property
     def shape(self) -> torch.Size:
         return self.codes.shape
+
+    @property
+    def is_by_channel(self) -> bool:
+        """Whether each output has one scale and no offset."""
+        return self.scales.groups == 1 and self.offsets is None
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -121,8 +127,17 @@ class QuantizedWeight:
 
     def dequantize(self) -> Tensor:
         """In float32."""
-        weight = torch.tensor(self.code_type.table, dtype=torch.float32)[self.codes.int()]
+        weight = torch.tensor(self.code_type.table, dtype=torch.float32, device=self.codes.device)[
+            self.codes.int()
+        ]
         weight.unflatten(1, (self.scales.groups, -1)).mul_(self.scales.values()[..., None])
         if self.offsets:
             weight.unflatten(1, (self.offsets.groups, -1)).add_(self.offsets.values()[..., None])
         return weight
+
+
+Matrix: TypeAlias = Tensor | QuantizedWeight  # [outputs, inputs]
+
+
+def as_floats(matrix: Matrix) -> Tensor:
+    return matrix.dequantize() if isinstance(matrix, QuantizedWeight) else matrix

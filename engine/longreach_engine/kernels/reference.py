@@ -16,6 +16,7 @@ from torch.nn import functional
 from longreach_engine.config import PAGE_SIZE, ModelShape
 from longreach_engine.kernels.attention_options import AttentionOptions, attention_options, query_scales
 from longreach_engine.kernels.batch import AttentionMetadata, Batch
+from longreach_engine.kernels.channel_scaled import ChannelScaled
 from longreach_engine.kernels.hybrid import HybridKVCache
 from longreach_engine.kernels.interface import (
     MIN_AMAX,
@@ -33,6 +34,7 @@ from longreach_engine.kernels.interface import (
     VocabularyOps,
 )
 from longreach_engine.kernels.moe import reference_moe
+from longreach_engine.kernels.quantized_weight import Matrix, as_floats
 from longreach_engine.kernels.recurrence import reference_recurrence
 from longreach_engine.kernels.tensor_pages import PoolPages, TensorPages, layer_views
 from longreach_engine.layout import kv_layout
@@ -243,6 +245,19 @@ class TorchLayers:
         normalize, linear = self._norm(norm), self._linear(weights)
         return lambda x: linear(normalize(x))
 
+    def merged_linear(self, parts: list[LinearWeights], norm: NormWeights | None) -> Op[Tensor]:
+        stacks = LinearWeights.stack_alike(parts)
+        if len(stacks) == 1:
+            return self.linear(stacks[0], norm)
+        normalize = self._norm(norm) if norm else None
+        projections = [self._linear(stack) for stack in stacks]
+
+        def forward(x: Tensor) -> Tensor:
+            normed = normalize(x) if normalize else x
+            return torch.cat([projection(normed) for projection in projections], dim=1)
+
+        return forward
+
     def gated_linear(
         self, gate: LinearWeights | None, up: LinearWeights, norm: NormWeights | None, activation: Activation
     ) -> Op[Tensor]:
@@ -276,13 +291,13 @@ class TorchLayers:
     def constant(self, vector: Tensor) -> Tensor:
         return vector.to(self._device, torch.float32, copy=True)
 
-    def embedding(self, table: Tensor) -> Op[Tensor]:
-        return self._keep(table).__getitem__
+    def embedding(self, table: Matrix) -> Op[Tensor]:
+        return self._keep(as_floats(table)).__getitem__
 
     def vocabulary(
-        self, embedding: Tensor, head: LinearWeights | None, norm: NormWeights
+        self, embedding: Matrix, head: LinearWeights | None, norm: NormWeights
     ) -> VocabularyOps[Tensor]:
-        table, normalize = self._keep(embedding), self._norm(norm)
+        table, normalize = self._keep(as_floats(embedding)), self._norm(norm)
         lm_head = self._linear(head) if head else partial(functional.linear, weight=table)
         return VocabularyOps(
             embed=lambda tokens: table[tokens], logits=lambda x: lm_head(normalize(x)).float()
@@ -294,7 +309,8 @@ class TorchLayers:
         dtype = weight.dtype if is_quantized else self._dtype
         return weight.to(self._device, dtype, copy=True, memory_format=torch.contiguous_format)
 
-    def _linear(self, weights: LinearWeights) -> Op[Tensor]:
+    def _linear(self, linear: LinearWeights) -> Op[Tensor]:
+        weights = ChannelScaled.of(linear)
         weight = self._keep(weights.weight)
         bias = None if weights.bias is None else self._keep(weights.bias)
         if weights.scales is None:

@@ -29,7 +29,7 @@ class WeightLoader(Generic[Activations]):
     def replicated(self, name: str, outputs: int, inputs: int, bias: bool) -> LinearWeights:
         """A whole linear layer, as it is stored."""
         stored_bias = self.weights.take(f"{name}.bias", outputs) if bias else None
-        return LinearWeights(self.weights.take(f"{name}.weight", outputs, inputs), stored_bias)
+        return LinearWeights(self.weights.take_matrix(f"{name}.weight", outputs, inputs), stored_bias)
 
     def column_parallel(
         self, module: str, outputs: dict[str, int], bias: bool, fused_name: str | None, head_size: int = 1

@@ -4,17 +4,19 @@ import torch
 
 from longreach_engine.config import Quantization
 from longreach_engine.kernels.interface import MIN_AMAX, LinearWeights
+from longreach_engine.kernels.quantized_weight import FP8, INT8, GroupValues, QuantizedWeight
 
-_TYPES = {"int8": (torch.int8, 127), "fp8": (torch.float8_e4m3fn, 448)}  # each with its largest magnitude
+_CODE_TYPES = {"int8": (INT8, 127), "fp8": (FP8, 448)}  # each with its largest magnitude
 _BLOCK_ELEMENTS = 1 << 20  # quantized at a time, so that no large tensor is held in float32
 
 
 def quantize(linear: LinearWeights, quantization: Quantization) -> LinearWeights:
-    if quantization == "none":
-        return linear
-    dtype, largest = _TYPES[quantization]
+    """A weight that is quantized already stays as it is."""
     source = linear.weight
-    weight = source.new_empty(source.shape, dtype=dtype)
+    if quantization == "none" or isinstance(source, QuantizedWeight):
+        return linear
+    code_type, largest = _CODE_TYPES[quantization]
+    codes = source.new_empty(source.shape, dtype=torch.uint8)
     scales = source.new_empty(len(source), dtype=torch.float32)
     block_rows = max(_BLOCK_ELEMENTS // source.shape[1], 1)
     for start in range(0, len(source), block_rows):
@@ -22,5 +24,7 @@ def quantize(linear: LinearWeights, quantization: Quantization) -> LinearWeights
         exact = source[rows].float()
         scales[rows] = exact.abs().amax(1).clamp_min(MIN_AMAX) / largest
         scaled = exact / scales[rows, None]
-        weight[rows] = scaled if dtype.is_floating_point else scaled.round_()
-    return LinearWeights(weight, linear.bias, scales)
+        codes[rows] = (
+            scaled.round_() + 128 if code_type == INT8 else scaled.to(torch.float8_e4m3fn).view(torch.uint8)
+        )
+    return LinearWeights(QuantizedWeight(codes, code_type, GroupValues((scales[:, None],))), linear.bias)

@@ -4,6 +4,8 @@ from typing import Protocol
 
 from torch import Tensor
 
+from longreach_engine.kernels.quantized_weight import Matrix
+
 EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm"
 
 Shapes = dict[str, tuple[int, ...]]  # by the tensors' names
@@ -13,7 +15,11 @@ class Weights(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def take(self, name: str, *shape: int) -> Tensor:
-        """Read a tensor, once. It is an error if it is missing, has another shape or is damaged."""
+        """Read a tensor, once, as floats. A missing, misshapen or damaged one is an error."""
+
+    def take_matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
+        """As `take`, but a quantized matrix stays so. A source that has none can inherit this."""
+        return self.take(name, outputs, inputs)
 
     def check_all_taken(self) -> None:
         """A tensor that nothing has read means that the checkpoint is not the model that was built."""

@@ -9,11 +9,11 @@ import torch
 from longreach_engine.model.config import ModelConfig
 from longreach_engine.model.decoder import load_blocks
 from longreach_engine.model.loader import WeightLoader
-from longreach_engine.model.weights import EMBEDDING, FINAL_NORM, HEAD, Shapes
+from longreach_engine.model.weights import EMBEDDING, FINAL_NORM, HEAD, Shapes, Weights
 
 
 @dataclass(frozen=True)
-class _RecordingWeights:
+class _RecordingWeights(Weights):
     shapes: Shapes
 
     def __contains__(self, name: str) -> bool:

@@ -117,6 +117,8 @@ class UnreadWeights(dict):
         assert self[name].shape == shape
         return self.pop(name)
 
+    take_matrix = take
+
 
 @dataclass(frozen=True)
 class ThreadGroup(ProcessGroup):

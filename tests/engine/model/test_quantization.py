@@ -50,7 +50,7 @@ def test_the_result_is_that_of_transformers_on_the_rounded_weights(tmp_path, bac
 
 def test_an_output_of_zeros_stays_zero():
     linear = quantize(LinearWeights(torch.zeros(2, 16)), "int8")
-    assert not (linear.weight * linear.scales[:, None]).any()
+    assert not linear.weight.dequantize().any()
 
 
 def test_quantized_weights_have_a_cache_of_their_own(tiny, tmp_path):

@@ -12,7 +12,7 @@ from longreach_engine.kernels.cpu.instructions import LANES
 from longreach_engine.kernels.cpu.kv_cache import NumbaAttentionCache, NumbaKVCache
 from longreach_engine.kernels.cpu.memory import Arena, Floats, Ints, reserve
 from longreach_engine.kernels.cpu.norm import rms_norm
-from longreach_engine.kernels.cpu.packed_linear import PackedLinear, pack_linear
+from longreach_engine.kernels.cpu.packed_linear import PackedLinear, in_one_format, pack_linear
 from longreach_engine.kernels.cpu.packed_moe import pack_moe
 from longreach_engine.kernels.cpu.pages import MAX_HEAD_SIZE, RUN_PAGES, ArrayPages, pool_layer
 from longreach_engine.kernels.cpu.recurrence import numba_recurrence
@@ -28,6 +28,7 @@ from longreach_engine.kernels.interface import (
     RouterWeights,
     VocabularyOps,
 )
+from longreach_engine.kernels.quantized_weight import Matrix, as_floats
 from longreach_engine.kernels.recurrence import LayerState, RecurrentWeights
 from longreach_engine.kernels.tensor_pages import PoolPages
 from longreach_engine.layout import kv_layout
@@ -69,6 +70,9 @@ class NumbaKernels:
     def linear(self, weights: LinearWeights, norm: NormWeights | None) -> Op[Floats]:
         return self._pack([weights], norm, STORE).forward
 
+    def merged_linear(self, parts: list[LinearWeights], norm: NormWeights) -> Op[Floats]:
+        return self.linear(LinearWeights.stack(in_one_format(parts)), norm)
+
     def gated_linear(
         self, gate: LinearWeights | None, up: LinearWeights, norm: NormWeights | None, activation: Activation
     ) -> Op[Floats]:
@@ -99,9 +103,9 @@ class NumbaKernels:
     def constant(self, vector: torch.Tensor) -> Floats:
         return np.array(vector.float().numpy(), np.float32)
 
-    def embedding(self, table: torch.Tensor) -> Callable[[Ints], Floats]:
+    def embedding(self, table: Matrix) -> Callable[[Ints], Floats]:
         stored = self._arena.allocate(*table.shape)
-        torch.from_numpy(stored).view(torch.bfloat16).copy_(table)
+        torch.from_numpy(stored).view(torch.bfloat16).copy_(as_floats(table))
 
         def embed(tokens: Ints) -> Floats:
             # A bfloat16 is the upper half of a float32.
@@ -121,7 +125,7 @@ class NumbaKernels:
         return pack_moe(router, experts, norm, config, activation, self._arena, self._threads).forward
 
     def vocabulary(
-        self, embedding: torch.Tensor, head: LinearWeights | None, norm: NormWeights
+        self, embedding: Matrix, head: LinearWeights | None, norm: NormWeights
     ) -> VocabularyOps[Floats]:
         vocab_size = len(embedding)
         lm_head = self._pack([head or LinearWeights(embedding)], norm, STORE)

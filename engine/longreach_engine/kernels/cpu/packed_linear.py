@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from longreach_engine.kernels.channel_scaled import ChannelScaled
 from longreach_engine.kernels.cpu.epilogue import Epilogue
 from longreach_engine.kernels.cpu.gemm import PANEL_WIDTH
 from longreach_engine.kernels.cpu.instructions import LANES
@@ -13,6 +14,7 @@ from longreach_engine.kernels.cpu.linear import Panels, linear
 from longreach_engine.kernels.cpu.memory import Arena, Floats
 from longreach_engine.kernels.cpu.packing import GROUP_ROWS, STORED_ROWS, pack_weights
 from longreach_engine.kernels.interface import LinearWeights, NormWeights
+from longreach_engine.kernels.quantized_weight import INT8
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,8 +51,18 @@ def pack_linear(
     )
 
 
-def allocate_panels(parts: list[LinearWeights], arena: Arena, layers: int) -> Panels:
+def in_one_format(parts: list[LinearWeights]) -> list[LinearWeights]:
+    are_alike = len({part.format for part in parts}) == 1
+    return parts if are_alike else [part.dequantize() for part in parts]
+
+
+def _as_tensors(parts: list[LinearWeights]) -> list[ChannelScaled]:
+    return [ChannelScaled.of(part, [INT8]) for part in in_one_format(parts)]
+
+
+def allocate_panels(linears: list[LinearWeights], arena: Arena, layers: int) -> Panels:
     """Room for that many layers like this one, end to end."""
+    parts = _as_tensors(linears)
     panels, inputs = layers * _panel_shape(parts)[0], parts[0].weight.shape[1]
     scale_bias = np.zeros((panels, 2, PANEL_WIDTH), np.float32)
     if parts[0].scales is None:
@@ -59,8 +71,9 @@ def allocate_panels(parts: list[LinearWeights], arena: Arena, layers: int) -> Pa
     return Panels(arena.allocate(panels, inputs // 2 * PANEL_WIDTH).view(np.int8), scale_bias)
 
 
-def pack_layer(parts: list[LinearWeights], target: Panels, index: int) -> None:
+def pack_layer(linears: list[LinearWeights], target: Panels, index: int) -> None:
     """Fill the place of one layer, from `allocate_panels`."""
+    parts = _as_tensors(linears)
     panels, channels = _panel_shape(parts)
     weights, scale_bias = (array[index * panels : (index + 1) * panels] for array in target)
     by_part = torch.from_numpy(scale_bias).unflatten(2, (len(parts), channels))
@@ -75,7 +88,7 @@ def pack_layer(parts: list[LinearWeights], target: Panels, index: int) -> None:
         weights.view(np.uint16)[...] = _interleave(parts, torch.int8, torch.int16).reshape(panels, -1)
 
 
-def _panel_shape(parts: list[LinearWeights]) -> tuple[int, int]:
+def _panel_shape(parts: list[ChannelScaled]) -> tuple[int, int]:
     """The number of panels, and how many of each part's output channels a panel holds."""
     channels = PANEL_WIDTH // len(parts)
     return -(-len(parts[0].weight) // channels), channels
@@ -88,7 +101,7 @@ def _split_into_panels(tensor: Tensor, channels: int) -> Tensor:
     return tensor.reshape(-1, channels, *tensor.shape[1:])
 
 
-def _interleave(parts: list[LinearWeights], dtype: torch.dtype, pair_dtype: torch.dtype) -> np.ndarray:
+def _interleave(parts: list[ChannelScaled], dtype: torch.dtype, pair_dtype: torch.dtype) -> np.ndarray:
     """The bytes of [panels, input pairs, PANEL_WIDTH pairs], as uint16. A pair moves as one `pair_dtype`."""
     panels, channels = _panel_shape(parts)
     interleaved = torch.empty(panels, parts[0].weight.shape[1] // 2, len(parts), channels, dtype=pair_dtype)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from longreach_engine.config import ModelShape
+from longreach_engine.kernels.channel_scaled import ChannelScaled
 from longreach_engine.kernels.gpu import quantized, w8a8
 from longreach_engine.kernels.gpu.activation import activate_and_multiply
 from longreach_engine.kernels.gpu.kv_cache import TritonKVCache
@@ -56,11 +57,11 @@ class TritonKernels(TorchLayers):
     ) -> Callable[[Tensor], Tensor]:
         if gate is None or activation not in SIGMOID_TERMS:
             return super().gated_linear(gate, up, norm, activation)
-        gate_up = self.linear(LinearWeights.stack([gate, up]), norm)
+        gate_up = self.merged_linear([gate, up], norm)
         return lambda x: activate_and_multiply(gate_up(x), activation)
 
     def linear_add(self, weights: LinearWeights) -> Callable[[Tensor, Tensor], Tensor]:
-        if weights.bias is not None or weights.scales is not None:
+        if weights.bias is not None or not isinstance(weights.weight, Tensor):
             return super().linear_add(weights)
         weight = self._keep(weights.weight).T
         return lambda x, residual: residual.addmm_(x, weight)
@@ -110,11 +111,13 @@ class TritonKernels(TorchLayers):
             return w8a8.w8a8_gemm(x, weight, scales, bias)
         return super()._multiply_quantized(weight, scales, bias, x)
 
-    def _stack_experts(self, layers: Sequence[LinearWeights]) -> LinearWeights:
+    def _stack_experts(self, linears: Sequence[LinearWeights]) -> ChannelScaled:
         """Copy the layers to the device, as one whose outputs are theirs in order."""
+        are_alike = len({linear.format for linear in linears}) == 1
+        layers = [ChannelScaled.of(linear if are_alike else linear.dequantize()) for linear in linears]
         weight = torch.cat([self._keep(layer.weight) for layer in layers])
         scales = [layer.scales for layer in layers if layer.scales is not None]
-        return LinearWeights(weight, None, torch.cat(scales).to(self._device) if scales else None)
+        return ChannelScaled(weight, None, torch.cat(scales).to(self._device) if scales else None)
 
     def _norm(self, norm: NormWeights) -> Callable[[Tensor], Tensor]:
         norm_into = self._norm_into(norm)

@@ -16,8 +16,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from longreach_engine.kernels.channel_scaled import ChannelScaled
 from longreach_engine.kernels.gpu.quantized import gemm_tile
-from longreach_engine.kernels.interface import LinearWeights
 
 _SMALL_TILE_M, _LARGE_TILE_M = 16, 64
 _TILE_N = 64
@@ -65,7 +65,7 @@ class ExpertAssignments:
         boundaries = torch.arange(num_experts + 1, device=expert_ids.device)
         self._expert_starts = torch.searchsorted(sorted_experts, boundaries, out_int32=True)
 
-    def grouped_gemm(self, x: Tensor, experts: LinearWeights) -> Tensor:
+    def grouped_gemm(self, x: Tensor, experts: ChannelScaled) -> Tensor:
         """Multiply each assignment's row of `x` by its expert's weight."""
         assignments, num_experts = len(self._sorted_ids), len(self._expert_starts) - 1
         n, k = len(experts.weight) // num_experts, experts.weight.shape[1]

@@ -64,7 +64,7 @@ def check_adapter_fits(adapter: Adapter, model: Shapes) -> None:
         raise StartupError(f"The adapter has the tensor {min(unused)}, which this model cannot use. {advice}")
 
 
-class AdaptedWeights:
+class AdaptedWeights(Weights):
     """A base model's `Weights`, with an adapter merged in that has passed `check_adapter_fits`.
 
     The digest hashes the adapter's tensors in the order that the model's parts take them. It names entries

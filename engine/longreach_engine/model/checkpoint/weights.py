@@ -13,7 +13,7 @@ import xxhash
 from longreach_engine.errors import StartupError
 from longreach_engine.model.checkpoint.integrity import check_tensor
 from longreach_engine.model.checkpoint.tensor_files import StoredTensor, list_tensors
-from longreach_engine.model.weights import EMBEDDING, HEAD
+from longreach_engine.model.weights import EMBEDDING, HEAD, Weights
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 # A multimodal checkpoint keeps its text model under a prefix, beside a vision tower that is not served.
@@ -42,7 +42,7 @@ def text_model_name(stored_name: str) -> str:
     return _BASE_MODEL_PART.sub("model.", name)
 
 
-class FileWeights:
+class FileWeights(Weights):
     def __init__(self, paths: list[Path], hashed: bool = False, tied: bool = False) -> None:
         """Hashing takes time, so `digest` covers the tensors only if `hashed` is set."""
         self._digests: dict[str, str] | None = {} if hashed else None

@@ -75,7 +75,7 @@ class AttentionSpec:
         qkv, gate = self._load_projections(loader, module, shape)
         qkv[:2] = (_reorder_heads(each, order) for each in qkv[:2])
         pre_norm = loader.norm(f"{block}.{self.pre_norm}")
-        qkv_proj = kernels.linear(LinearWeights.stack(qkv), pre_norm)
+        qkv_proj = kernels.merged_linear(qkv, pre_norm)
         qk_norm = self._load_qk_norm(loader, module, shape, order) if self.qk_norm else None
         o_proj = load_output_projection(loader, out, self.post_norm and f"{block}.{self.post_norm}")
         if kind.kv_layer is not None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from longreach_engine.errors import StartupError
 from longreach_engine.kernels.interface import Activations, LinearWeights, TokenIds
+from longreach_engine.kernels.quantized_weight import Matrix
 from longreach_engine.model.loader import WeightLoader
 from longreach_engine.model.quantization import quantize
 from longreach_engine.model.weights import EMBEDDING, FINAL_NORM, HEAD
@@ -55,6 +56,12 @@ class LMHead(Generic[Activations]):
         return logits
 
 
+def _are_equal(head: Matrix, embedding: Matrix) -> bool:
+    if head is embedding:
+        return True
+    return isinstance(head, Tensor) and isinstance(embedding, Tensor) and torch.equal(head, embedding)
+
+
 def load_embedding_and_head(
     loader: WeightLoader[Activations],
 ) -> tuple[Embedding[Activations], LMHead[Activations]]:
@@ -66,13 +73,13 @@ def load_embedding_and_head(
             "The tensor model.norm.weight gives a final norm of zeros, so every logit would be zero. "
             "Download or copy the checkpoint again."
         )
-    embedding = head = loader.weights.take(EMBEDDING, *size)[shard]
+    embedding = head = loader.weights.take_matrix(EMBEDDING, *size)[shard]
     if not shape.tied or HEAD in loader.weights:
-        head = loader.weights.take(HEAD, *size)[shard]
-    shares_memory = loader.quantization == "none" and (head is embedding or torch.equal(head, embedding))
+        head = loader.weights.take_matrix(HEAD, *size)[shard]
+    own_head = quantize(LinearWeights(head), loader.quantization)
     ops = loader.kernels.vocabulary(
         embedding,
-        None if shares_memory else quantize(LinearWeights(head), loader.quantization),
+        None if _are_equal(own_head.weight, embedding) else own_head,
         replace(norm, weight=norm.weight * config.logit_scale),
     )
     return (

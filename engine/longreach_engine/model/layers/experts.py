@@ -1,11 +1,12 @@
 """Reading a layer's experts, one at a time. Under tensor parallelism each rank has a shard of every one."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from torch import Tensor
 from torch.nn import functional
 
 from longreach_engine.kernels.interface import Activations, LinearWeights, MLPWeights
+from longreach_engine.kernels.quantized_weight import Matrix, as_floats
 from longreach_engine.model.layers.mlp import load_mlp_weights
 from longreach_engine.model.loader import WeightLoader
 from longreach_engine.model.quantization import quantize
@@ -20,7 +21,13 @@ def load_experts(loader: WeightLoader[Activations], module: str, moe: MoEConfig)
 def load_interleaved_experts(
     loader: WeightLoader[Activations], module: str, moe: MoEConfig
 ) -> Iterator[MLPWeights]:
-    """gpt-oss stores [expert, inputs, outputs], with biases, and gate and up alternate along the outputs."""
+    """gpt-oss stores [expert, inputs, outputs], with biases, and gate and up alternate along the outputs.
+
+    A reader of quantized experts lists them one by one, as other families have them, but with biases.
+    """
+    if f"{module}.0.up_proj.weight" in loader.weights:
+        yield from load_experts(replace(loader, config=replace(loader.config, mlp_bias=True)), module, moe)
+        return
     hidden_size, size, take = loader.config.shape.hidden_size, moe.intermediate_size, loader.weights.take
     gate_ups = take(f"{module}.gate_up_proj", moe.num_experts, hidden_size, 2 * size)
     gate_up_biases = take(f"{module}.gate_up_proj_bias", moe.num_experts, 2 * size)
@@ -38,18 +45,20 @@ def load_shared_experts(
     """Cut the shared expert into experts of the routed ones' size. The last is padded with zeros."""
     if not moe.shared_size:
         return
-    shape, size, take = loader.config.shape, moe.intermediate_size, loader.weights.take
+    shape, size = loader.config.shape, moe.intermediate_size
+    padding = -moe.shared_size % size
 
-    def cut(by_unit: Tensor) -> list[LinearWeights]:
-        padded = functional.pad(by_unit, (0, 0, 0, -len(by_unit) % size))
-        return [LinearWeights(piece) for piece in padded.split(size)]
+    def take(name: str, outputs: int, inputs: int, pads: tuple[int, ...]) -> Matrix:
+        whole = loader.weights.take_matrix(f"{module}.{name}.weight", outputs, inputs)
+        return functional.pad(as_floats(whole), pads) if padding else whole
 
-    sizes = moe.shared_size, shape.hidden_size
-    gates = cut(take(f"{module}.gate_proj.weight", *sizes)) if shape.gated_mlp else [None] * moe.num_shared
-    ups = cut(take(f"{module}.up_proj.weight", *sizes))
-    downs = cut(take(f"{module}.down_proj.weight", *reversed(sizes)).T)
-    for gate, up, down in zip(gates, ups, downs, strict=True):
-        yield _shard(loader, gate, up, LinearWeights(down.weight.T))
+    sizes, below = (moe.shared_size, shape.hidden_size), (0, 0, 0, padding)
+    gate = LinearWeights(take("gate_proj", *sizes, below)) if shape.gated_mlp else None
+    up = LinearWeights(take("up_proj", *sizes, below))
+    down = take("down_proj", shape.hidden_size, moe.shared_size, (0, padding))
+    for start in range(0, moe.shared_size, size):
+        units = slice(start, start + size)
+        yield _shard(loader, gate and gate.select(units), up.select(units), LinearWeights(down[:, units]))
 
 
 def _shard(

@@ -61,7 +61,7 @@ def _load_router(loader: WeightLoader[Activations], module: str, moe: MoEConfig)
     hidden_size = loader.config.shape.hidden_size
     scale = loader.weights.take(f"{module}.scale", hidden_size).float() * hidden_size**-0.5
     return RouterWeights(
-        loader.replicated(f"{module}.proj", moe.num_experts, hidden_size, bias=False),
+        loader.replicated(f"{module}.proj", moe.num_experts, hidden_size, bias=False).dequantize(),
         NormWeights(scale, loader.config.norm_epsilon),
         expert_scales=loader.weights.take(f"{module}.per_expert_scale", moe.num_experts),
     )

@@ -48,7 +48,9 @@ def load_per_layer_inputs(loader: WeightLoader[Activations]) -> Iterator[PerLaye
     """One for each layer. The checkpoint has one table and one projection, with a slice for each."""
     config, shape, kernels = loader.config, loader.config.shape, loader.kernels
     size, hidden_size = shape.per_layer_input_size, shape.hidden_size
-    tables = loader.weights.take("model.embed_tokens_per_layer.weight", shape.vocab_size, shape.layers * size)
+    tables = loader.weights.take_matrix(
+        "model.embed_tokens_per_layer.weight", shape.vocab_size, shape.layers * size
+    )
     projections = loader.replicated(
         "model.per_layer_model_projection", shape.layers * size, hidden_size, False
     )

@@ -5,6 +5,7 @@ Under tensor parallelism each rank has a shard of the key heads, with the heads 
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Generic, cast
 
 import torch
@@ -94,10 +95,12 @@ class _Reader(Generic[Activations]):
     def projection(self, name: str, sizes: list[int]) -> list[LinearWeights]:
         """The parts of a projection of the hidden state, each of which is sharded by itself."""
         loader = self._loader
-        whole = loader.weights.take(
-            f"{self._module}.{name}.weight", sum(sizes), loader.config.shape.hidden_size
+        whole = loader.replicated(
+            f"{self._module}.{name}", sum(sizes), loader.config.shape.hidden_size, False
         )
-        return [quantize(LinearWeights(self.own(part)), loader.quantization) for part in whole.split(sizes)]
+        parts = (whole.select(slice(*edges)) for edges in pairwise(accumulate(sizes, initial=0)))
+        shards = (part.select(loader.tp_group.shard(len(part.weight))) for part in parts)
+        return [quantize(shard, loader.quantization) for shard in shards]
 
     def convolution(self, sizes: list[int]) -> tuple[list[Tensor], list[Tensor]]:
         """The parts of its weight, each [channels, conv width], and those of its bias."""
@@ -127,7 +130,7 @@ class _Reader(Generic[Activations]):
         out = loader.row_parallel(f"{self._module}.out_proj", self.values_width, bias=False)
         return Recurrent(
             layer,
-            in_proj=loader.kernels.linear(LinearWeights.stack(projections), pre_norm),
+            in_proj=loader.kernels.merged_linear(projections, pre_norm),
             recurrence=loader.kernels.recurrence(weights),
             out_proj=load_output_projection(loader, out, post_norm=None),
         )

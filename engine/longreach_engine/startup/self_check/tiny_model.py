@@ -9,6 +9,7 @@ from torch import Tensor
 
 from longreach_engine.config import FULL_ATTENTION, PAGE_SIZE, LayerKind, ModelShape
 from longreach_engine.model.config import ModelConfig
+from longreach_engine.model.weights import Weights
 
 _MAX_WIDTH = 256  # of the hidden state, an MLP and an expert
 _MAX_VOCABULARY = 5000  # more than one tile of the sampling kernel
@@ -55,7 +56,7 @@ def _shorten(kind: LayerKind) -> LayerKind:
 
 
 @dataclass(frozen=True)
-class RandomWeights:
+class RandomWeights(Weights):
     """Makes each tensor when the loader asks for it. The same name always gives the same values."""
 
     norm_offset: float
