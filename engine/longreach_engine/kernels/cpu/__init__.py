@@ -4,6 +4,7 @@ From the top down:
 
     backend, packed_linear, kv_cache, tasks    Python: the kernel interface, weight layout, planning
     linear, norm, kv_write, attention          the kernels
+    quantized                                  all that is special to quantized weights
     gemm, packing, pages, rope, softmax        routines that the kernels call
     vectors, instructions, compiler, memory    SIMD vectors in Numba, their LLVM IR, compiling, allocating
 """

@@ -12,9 +12,11 @@ from longreach_engine.kernels.cpu.instructions import LANES
 from longreach_engine.kernels.cpu.kv_cache import NumbaAttentionCache, NumbaKVCache
 from longreach_engine.kernels.cpu.memory import Arena, Floats, Ints, reserve
 from longreach_engine.kernels.cpu.norm import rms_norm
-from longreach_engine.kernels.cpu.packed_linear import PackedLinear, in_one_format, pack_linear
+from longreach_engine.kernels.cpu.packed_linear import PackedLinear, pack_linear
 from longreach_engine.kernels.cpu.packed_moe import pack_moe
 from longreach_engine.kernels.cpu.pages import MAX_HEAD_SIZE, RUN_PAGES, ArrayPages, pool_layer
+from longreach_engine.kernels.cpu.quantized.embedding import packed_embedding
+from longreach_engine.kernels.cpu.quantized.packed import packables
 from longreach_engine.kernels.cpu.recurrence import numba_recurrence
 from longreach_engine.kernels.hybrid import HybridKVCache
 from longreach_engine.kernels.interface import (
@@ -71,7 +73,18 @@ class NumbaKernels:
         return self._pack([weights], norm, STORE).forward
 
     def merged_linear(self, parts: list[LinearWeights], norm: NormWeights) -> Op[Floats]:
-        return self.linear(LinearWeights.stack(in_one_format(parts)), norm)
+        stacks = LinearWeights.stack_alike(parts)
+        projections = [(self.linear(stack, norm), len(stack.weight)) for stack in stacks]
+        if len(projections) == 1:
+            return projections[0][0]
+        outputs = sum(width for _, width in projections)
+
+        def forward(x: Floats) -> Floats:
+            out = np.empty((len(x), outputs + -outputs % LANES), np.float32)
+            np.concatenate([project(x)[:, :width] for project, width in projections], 1, out=out[:, :outputs])
+            return out
+
+        return forward
 
     def gated_linear(
         self, gate: LinearWeights | None, up: LinearWeights, norm: NormWeights | None, activation: Activation
@@ -104,6 +117,10 @@ class NumbaKernels:
         return np.array(vector.float().numpy(), np.float32)
 
     def embedding(self, table: Matrix) -> Callable[[Ints], Floats]:
+        if quantized := packables([table]):
+            return packed_embedding(
+                quantized[0], self._pack([LinearWeights(table)], None, STORE).panels.weights
+            )
         stored = self._arena.allocate(*table.shape)
         torch.from_numpy(stored).view(torch.bfloat16).copy_(as_floats(table))
 
@@ -133,6 +150,8 @@ class NumbaKernels:
         def logits(hidden: Floats) -> torch.Tensor:
             return torch.from_numpy(lm_head.forward(hidden)[:, :vocab_size])
 
+        if not head and (quantized := packables([embedding])):
+            return VocabularyOps(packed_embedding(quantized[0], lm_head.panels.weights), logits)
         return VocabularyOps(self.embedding(embedding), logits)
 
     def recurrence(self, weights: RecurrentWeights) -> Callable[[Floats, LayerState], Floats]:

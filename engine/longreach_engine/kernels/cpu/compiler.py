@@ -32,26 +32,28 @@ define void @probe(ptr %wide, ptr %narrow) {
 """
 
 
-def _probe_assembly() -> str:
-    """Compile a sample for Numba's target, because only LLVM knows which features a CPU's name implies."""
+def _target() -> tuple[str, str]:
+    """The CPU that Numba compiles for, and its features."""
     if numba.config.CPU_NAME:
         # By default, Numba would add the host's features to those of the named CPU.
         os.environ.setdefault("NUMBA_CPU_FEATURES", "")
         numba.config.reload_config()
+    features = numba.config.CPU_FEATURES
+    name = numba.config.CPU_NAME or binding.get_host_cpu_name()
+    return name, binding.get_host_cpu_features().flatten() if features is None else features
+
+
+def target_machine() -> binding.TargetMachine:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    features = numba.config.CPU_FEATURES
-    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
-        cpu=numba.config.CPU_NAME or binding.get_host_cpu_name(),
-        features=binding.get_host_cpu_features().flatten() if features is None else features,
-    )
-    return str(machine.emit_assembly(binding.parse_assembly(_PROBE)))
+    target = binding.Target.from_triple(binding.get_process_triple())
+    return target.create_target_machine(cpu=CPU_NAME, features=CPU_FEATURES, jit=True)
 
 
 def _cache_folder() -> str:
     """A folder named after the kernels' sources. Numba itself checks only the entry point's own file."""
     package = Path(__file__).parent
-    paths = [*sorted(package.glob("*.py")), package.parent / "attention_options.py"]
+    paths = [*sorted(package.rglob("*.py")), package.parent / "attention_options.py"]
     digest = xxhash.xxh3_64_hexdigest(b"".join(path.read_bytes() for path in paths))
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     with contextlib.suppress(RuntimeError):  # the user has no home, which `_open_cache` reports
@@ -59,20 +61,22 @@ def _cache_folder() -> str:
     return str(Path(numba.config.CACHE_DIR or home / "longreach") / digest)
 
 
-_ASSEMBLY = _probe_assembly()
-_CACHE_FOLDER = _cache_folder()
+CPU_NAME, CPU_FEATURES = _target()
+# A sample is compiled, because only LLVM knows which features a CPU's name implies.
+_ASSEMBLY = str(target_machine().emit_assembly(binding.parse_assembly(_PROBE)))
+CACHE_FOLDER = _cache_folder()
 AVX512 = "zmm" in _ASSEMBLY
 AVX512_BF16 = AVX512 and "vcvtneps2bf16" in _ASSEMBLY
 
 
-def _warn_uncached(error: Exception) -> None:
+def warn_uncached(error: Exception) -> None:
     cause = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
     if cause not in _warned:
         _warned.add(cause)
         _log.warning(
             "The CPU kernels cannot be cached in %s: %s. They are compiled at every start. "
             "Set NUMBA_CACHE_DIR to a folder that can be written.",
-            _CACHE_FOLDER,
+            CACHE_FOLDER,
             cause,
         )
 
@@ -92,7 +96,7 @@ class _KernelCache(FunctionCache):  # type: ignore[misc]
         try:
             super().save_overload(sig, data)
         except Exception as error:
-            _warn_uncached(error)
+            warn_uncached(error)
 
 
 def _open_cache(function: Callable[..., object]) -> _KernelCache:
@@ -100,11 +104,11 @@ def _open_cache(function: Callable[..., object]) -> _KernelCache:
 
     Numba would then cache beside the sources, where it would miss a change to any file but the kernel's own.
     """
-    if _CACHE_FOLDER.startswith("~"):
+    if CACHE_FOLDER.startswith("~"):
         raise FileNotFoundError(errno.ENOENT, "the user has no home folder")
-    Path(_CACHE_FOLDER).mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=_CACHE_FOLDER).close()
-    previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_FOLDER
+    Path(CACHE_FOLDER).mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=CACHE_FOLDER).close()
+    previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, CACHE_FOLDER
     try:
         return _KernelCache(function)
     except RuntimeError as error:  # Numba can write neither its own subfolder nor anywhere else
@@ -122,7 +126,7 @@ def kernel(function: Function) -> Function:
     try:
         compiled._cache = _open_cache(function)  # what `cache=True` does, with a cache of our own
     except OSError as error:
-        _warn_uncached(error)
+        warn_uncached(error)
     return cast(Function, compiled)
 
 

@@ -1,4 +1,4 @@
-"""SIMD operations as LLVM IR. No other file depends on the instruction set.
+"""SIMD operations as LLVM IR. Only this file and `quantized/instructions.py` know the instruction set.
 
 A vector has 16 lanes of 32 bits. LLVM maps it to one AVX-512 register, two of AVX2 or four of NEON.
 A lane holds a float32, or a *pair* of bfloat16 values with the first in the low half.
@@ -39,7 +39,7 @@ _BFLOATS = ir.VectorType(_BFloatType(), LANES)
 _BFLOAT_PAIRS = ir.VectorType(_BFloatType(), 2 * LANES)
 
 
-def _call(builder: ir.IRBuilder, name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
+def call(builder: ir.IRBuilder, name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
     signature = ir.FunctionType(result, [operand.type for operand in operands])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), operands)
 
@@ -63,15 +63,16 @@ def stream(builder: ir.IRBuilder, pointer: ir.Value, value: ir.Value) -> None:
 
 def fence(builder: ir.IRBuilder) -> None:
     if _X86:
-        _call(builder, "llvm.x86.sse.sfence", ir.VoidType())
+        call(builder, "llvm.x86.sse.sfence", ir.VoidType())
     else:
         builder.fence("release")
 
 
-def prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
+def prefetch(builder: ir.IRBuilder, pointer: ir.Value, level: int = 2) -> None:
+    """Into that level of cache."""
     address = builder.bitcast(pointer, I32.as_pointer())
-    for_reading, into_l2, as_data = I32(0), I32(2), I32(1)
-    _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, into_l2, as_data)
+    for_reading, locality, as_data = I32(0), I32(4 - level), I32(1)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, locality, as_data)
 
 
 # Arithmetic
@@ -84,7 +85,7 @@ def splat(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
 
 
 def fma(builder: ir.IRBuilder, x: ir.Value, y: ir.Value, z: ir.Value) -> ir.Value:
-    return _call(builder, "llvm.fmuladd.v16f32", FLOATS, x, y, z)
+    return call(builder, "llvm.fmuladd.v16f32", FLOATS, x, y, z)
 
 
 def maximum(builder: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
@@ -118,12 +119,12 @@ def exp2(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     if AVX512:
         round_down = I32(9)
         unmasked = FLOATS(0.0), I16(-1), I32(4)  # pass-through value, lane mask, current rounding mode
-        fraction = _call(builder, "llvm.x86.avx512.mask.reduce.ps.512", FLOATS, x, round_down, *unmasked)
+        fraction = call(builder, "llvm.x86.avx512.mask.reduce.ps.512", FLOATS, x, round_down, *unmasked)
         mantissa = _exp2_of_fraction(builder, fraction)
-        return _call(builder, "llvm.x86.avx512.mask.scalef.ps.512", FLOATS, mantissa, x, *unmasked)
+        return call(builder, "llvm.x86.avx512.mask.scalef.ps.512", FLOATS, mantissa, x, *unmasked)
     x = maximum(builder, FLOATS(-127.0), x)
     x = builder.select(builder.fcmp_ordered(">", x, FLOATS(128.0)), FLOATS(128.0), x)
-    floor = _call(builder, "llvm.floor.v16f32", FLOATS, x)
+    floor = call(builder, "llvm.floor.v16f32", FLOATS, x)
     # Adding 2**23 leaves the biased exponent in the low bits, and the shift moves it to the exponent field.
     exponent = builder.bitcast(builder.fadd(floor, FLOATS(2.0**23 + 127)), PAIRS)
     power_of_two = builder.bitcast(builder.shl(exponent, PAIRS(23)), FLOATS)
@@ -138,7 +139,7 @@ def flush_denormals(builder: ir.IRBuilder) -> ir.Value:
     if not _X86:
         return I32(0)
     slot = cgutils.alloca_once(builder, I32)
-    _call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), slot)
+    call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), slot)
     previous = builder.load(slot)
     set_float_mode(builder, builder.or_(previous, I32(_FLUSH_TO_ZERO)))
     return previous
@@ -146,7 +147,7 @@ def flush_denormals(builder: ir.IRBuilder) -> ir.Value:
 
 def set_float_mode(builder: ir.IRBuilder, mode: ir.Value) -> None:
     if _X86:
-        _call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), cgutils.alloca_once_value(builder, mode))
+        call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), cgutils.alloca_once_value(builder, mode))
 
 
 # Conversions
@@ -165,7 +166,7 @@ def _to_bfloat16(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
 def _to_bfloat16_x2(builder: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
     """Round two vectors and concatenate them, which AVX-512 does in one instruction."""
     if AVX512_BF16:
-        return _call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", _BFLOAT_PAIRS, y, x)
+        return call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", _BFLOAT_PAIRS, y, x)
     in_order = ir.VectorType(I32, 2 * LANES)(list(range(2 * LANES)))
     return builder.shuffle_vector(_to_bfloat16(builder, x), _to_bfloat16(builder, y), in_order)
 
@@ -178,9 +179,18 @@ def store_bfloat16_x2(builder: ir.IRBuilder, pointer: ir.Value, x: ir.Value, y: 
     store(builder, pointer, _to_bfloat16_x2(builder, x, y))
 
 
+def round_to_even(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    return call(builder, "llvm.rint.v16f32", FLOATS, x)
+
+
 def store_int8(builder: ir.IRBuilder, pointer: ir.Value, x: ir.Value) -> None:
-    rounded = _call(builder, "llvm.rint.v16f32", FLOATS, x)
-    store(builder, pointer, builder.fptosi(rounded, BYTES))
+    store(builder, pointer, builder.fptosi(round_to_even(builder, x), BYTES))
+
+
+def load_bfloat16(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
+    return builder.bitcast(
+        builder.shl(builder.zext(load(builder, pointer, HALVES), PAIRS), PAIRS(16)), FLOATS
+    )
 
 
 def load_int8(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
@@ -216,7 +226,7 @@ def _both_of_pair(builder: ir.IRBuilder, pairs: ir.Value) -> ir.Value:
 
 
 def _dot_pairs(builder: ir.IRBuilder, x: ir.Value, y: ir.Value, accumulator: ir.Value) -> ir.Value:
-    return _call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, accumulator, x, y)
+    return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, accumulator, x, y)
 
 
 def add_outer_product(builder: ir.IRBuilder, tile: Tile, a: list[ir.Value], b: list[ir.Value]) -> Tile:

@@ -1,7 +1,7 @@
 """The linear kernel: an optional RMSNorm, a GEMM, and an epilogue that adds a residual or applies a gate.
 
     x           [rows][inputs]                            float32
-    weights     [panel][input pair][PANEL_WIDTH][2]       12 bits or int8
+    weights     [panel][input pair][PANEL_WIDTH][2]       12 bits, or as in `quantized/layout.py`
     scale_bias  [panel][scale, bias][PANEL_WIDTH]         float32
     out         [rows][outputs]                           float32
 
@@ -10,10 +10,11 @@ The last panel is padded with zeros. In a gated layer, a panel holds 32 gate cha
 32 up channels. `inputs` and `outputs` are multiples of 16.
 """
 
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numba import prange
+from numba import prange, types
+from numba.extending import overload
 from numpy.typing import NDArray
 
 from longreach_engine.kernels.cpu.compiler import MIN_PARALLEL_ROWS, kernel, routine
@@ -22,6 +23,8 @@ from longreach_engine.kernels.cpu.gemm import PANEL_WIDTH, TILE_ROWS, Matrix, ge
 from longreach_engine.kernels.cpu.instructions import LANES
 from longreach_engine.kernels.cpu.memory import BFloats, Floats
 from longreach_engine.kernels.cpu.norm import inverse_rms
+from longreach_engine.kernels.cpu.quantized.layout import BLOCK
+from longreach_engine.kernels.cpu.quantized.rows import call_product, store_input
 from longreach_engine.kernels.cpu.vectors import (
     Pointer,
     Vector,
@@ -31,11 +34,12 @@ from longreach_engine.kernels.cpu.vectors import (
     splat,
     stack_array,
     store,
-    store_bfloat16,
 )
 from longreach_engine.kernels.cpu.work_queues import NO_JOB, QUEUE_STRIDE, Queues, reset_queues, take_job
 
-PackedWeights: TypeAlias = NDArray[np.uint32 | np.int8]  # [panels, ...]; the dtype tells `gemm` the format
+PackedWeights: TypeAlias = NDArray[
+    np.uint32 | np.uint8
+]  # [panels, ...]: words of 12-bit weights, or quantized bytes
 
 BLOCK_ROWS = 16 * TILE_ROWS
 _BLOCK_K = 96  # 24 KiB of bfloat16 weights, which stay in the L1 cache for all of a block's rows
@@ -49,6 +53,9 @@ _UNPACKED_SIZE = _BLOCK_K * PANEL_WIDTH * 2
 class Panels(NamedTuple):
     weights: PackedWeights
     scale_bias: Floats
+    inputs: int  # quantized weights pad them to whole blocks
+    product: int = 0  # of quantized weights: the address of their format's function
+    int8_inputs: bool = False  # or else bfloat16, which takes the same room
 
 
 class _Operands(NamedTuple):
@@ -67,23 +74,24 @@ class _Block(NamedTuple):
 
 
 @routine
-def prepare_row(x: Floats, norm_weight: Floats, epsilon: float, rounded: BFloats, row: int) -> None:
-    """Apply the RMSNorm, if there is one, and round the row to bfloat16."""
-    width = x.shape[1]
-    source, target = address(x) + row * width, address(rounded) + row * width
-    if len(norm_weight) == 0:
-        for i in range(0, width, LANES):
-            store_bfloat16(target + i, load(source + i))
-        return
-    scale = inverse_rms(source, width, epsilon)
-    for i in range(0, width, LANES):
-        store_bfloat16(target + i, load(source + i) * scale * load(address(norm_weight) + i))
+def prepare_row(
+    x: Floats, norm_weight: Floats, epsilon: float, as_int8: bool, rounded: BFloats, row: int
+) -> None:
+    """Apply the RMSNorm, if there is one, and round the row. `rounded` may be wider, and is padded with zeros."""
+    width, normalizes = x.shape[1], len(norm_weight) > 0
+    source, target = address(x) + row * width, address(rounded[row])
+    scale = inverse_rms(source, width, epsilon) if normalizes else 1.0
+    block = stack_array(BLOCK, np.float32)
+    for i in range(0, rounded.shape[1], LANES):
+        value = load(source + i) if i < width else splat(0.0)
+        if normalizes and i < width:
+            value = value * scale * load(address(norm_weight) + i)
+        store_input(value, i, target, block, as_int8)
 
 
 @routine
-def multiply_panel(accumulator: Pointer, x: Matrix, rows: int, inputs: int, panel: PackedWeights) -> None:
-    """accumulator = x @ panel, for at most BLOCK_ROWS rows. It prefetches on into the panel that follows."""
-    total_k = inputs // 2
+def _multiply_12_bits(accumulator: Pointer, x: Matrix, rows: int, panels: Panels, index: int) -> None:
+    panel, total_k = panels.weights[index], panels.inputs // 2
     elements_per_k = len(panel) // total_k
     unpacked = stack_array(_UNPACKED_SIZE, np.uint16)
     for k in range(0, total_k, _BLOCK_K):
@@ -95,6 +103,26 @@ def multiply_panel(accumulator: Pointer, x: Matrix, rows: int, inputs: int, pane
         else:  # as in prefill: unpack the weights once, for all strips
             unpack_panel(b, unpacked, block_k)
             gemm(accumulator, a, unpacked, shape, k > 0, b + block_k * elements_per_k)
+
+
+@routine
+def _multiply_quantized(accumulator: Pointer, x: Matrix, rows: int, panels: Panels, index: int) -> None:
+    panel = address(panels.weights[index])
+    call_product(panels.product, accumulator, x.data, 2 * x.stride, rows, panels.inputs // BLOCK, panel)
+
+
+def multiply_panel(accumulator: Pointer, x: Matrix, rows: int, panels: Panels, index: int) -> None:
+    """accumulator = x @ a panel, for at most BLOCK_ROWS rows. It prefetches on into the panel that follows."""
+    raise NotImplementedError("Only kernels can call this.")
+
+
+def _choose_product(accumulator: Any, x: Any, rows: Any, panels: Any, index: Any) -> Any:
+    """At compile time, so that a model's kernels hold only the code that it needs."""
+    multiply = _multiply_quantized if panels[0].dtype == types.uint8 else _multiply_12_bits
+    return lambda accumulator, x, rows, panels, index: multiply(accumulator, x, rows, panels, index)
+
+
+overload(multiply_panel, strict=False, inline="always")(_choose_product)
 
 
 @routine
@@ -123,9 +151,9 @@ def output_vector(epilogue: Epilogue, sums: Pointer, scales: Pointer) -> Vector:
 def _compute_block(operands: _Operands, block: _Block) -> None:
     x, panels, epilogue, out = operands
     accumulator = stack_array(ACCUMULATOR_SIZE, np.float32)
-    inputs = x.shape[1]
-    a = Matrix(address(x[block.first_row]), inputs)
-    multiply_panel(accumulator, a, block.rows, inputs, panels.weights[block.panel])
+    multiply_panel(
+        accumulator, Matrix(address(x[block.first_row]), x.shape[1]), block.rows, panels, block.panel
+    )
     scales, first_output = address(panels.scale_bias[block.panel]), block.panel * panel_outputs(epilogue)
     outputs = min(panel_outputs(epilogue), out.shape[1] - first_output)
     for row in range(block.rows):
@@ -167,13 +195,13 @@ def linear(
     threads: int,
 ) -> None:
     """out = epilogue(norm(x) @ weights * scale + bias). `norm_weight` is [inputs], or empty for no norm."""
-    rounded = np.empty(x.shape, np.uint16)
+    rounded = np.empty((len(x), panels.inputs), np.uint16)
     if len(x) < MIN_PARALLEL_ROWS:
         for row in range(len(x)):
-            prepare_row(x, norm_weight, epsilon, rounded, row)
+            prepare_row(x, norm_weight, epsilon, panels.int8_inputs, rounded, row)
     else:
         for row in prange(len(x)):
-            prepare_row(x, norm_weight, epsilon, rounded, as_int(row))
+            prepare_row(x, norm_weight, epsilon, panels.int8_inputs, rounded, as_int(row))
 
     queues = np.empty((threads, QUEUE_STRIDE), np.int64)
     reset_queues(queues)

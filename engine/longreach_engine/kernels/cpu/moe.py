@@ -31,12 +31,15 @@ from longreach_engine.kernels.cpu.linear import (
     prepare_row,
 )
 from longreach_engine.kernels.cpu.memory import BFloats, Floats, Ints
+from longreach_engine.kernels.cpu.quantized.layout import BLOCK
+from longreach_engine.kernels.cpu.quantized.rows import store_input
 from longreach_engine.kernels.cpu.routing import Assignments, RoutingRule, route_row, sort_by_expert
 from longreach_engine.kernels.cpu.vectors import (
     Pointer,
     address,
     as_int,
     load,
+    load_bfloat16,
     prefetch,
     splat,
     stack_array,
@@ -110,7 +113,7 @@ def _project_up(
         scale_bias = address(up.scale_bias[index])
         _prefetch_floats(scale_bias, as_int(2 * PANEL_WIDTH))
         a = Matrix(address(gathered), gathered.shape[1])
-        multiply_panel(accumulator, a, stop - start, x.shape[1], up.weights[index])
+        multiply_panel(accumulator, a, stop - start, up, index)
         outputs = min(width, work.activated.shape[1] - panel * width)
         for row in range(stop - start):
             source, target = (
@@ -122,19 +125,27 @@ def _project_up(
 
 
 @routine
+def _round_again(activated: BFloats, width: int, as_int8: bool, row: int) -> None:
+    """In place, for quantized weights. `_project_up` cannot, since a block of them spans two of its jobs."""
+    values, block = address(activated[row]), stack_array(BLOCK, np.float32)
+    for i in range(0, activated.shape[1], LANES):
+        store_input(load_bfloat16(values + i) if i < width else splat(0.0), i, values, block, as_int8)
+
+
+@routine
 def _add_tile(work: _Work, down: Panels, out: Floats, tile: int, panel: int) -> None:
     """Add one panel of a tile's down projection, times the routing weights, to the tile's rows of `out`."""
     expert, start, stop = work.tiles[tile, 0], work.tiles[tile, 1], work.tiles[tile, 2]
     index = expert * (len(down.weights) // work.experts) + panel
     scale_bias = address(down.scale_bias[index])
-    first_output, expert_size = panel * PANEL_WIDTH, work.activated.shape[1]
+    first_output = panel * PANEL_WIDTH
     outputs = min(PANEL_WIDTH, out.shape[1] - first_output)
     _prefetch_floats(scale_bias, as_int(2 * PANEL_WIDTH))
     for assignment in range(start, stop):
         _prefetch_floats(address(out[work.sorted_rows[assignment]]) + first_output, outputs)
     accumulator = stack_array(ACCUMULATOR_SIZE, np.float32)
-    a = Matrix(address(work.activated[start]), expert_size)
-    multiply_panel(accumulator, a, stop - start, expert_size, down.weights[index])
+    a = Matrix(address(work.activated[start]), down.inputs)
+    multiply_panel(accumulator, a, stop - start, down, index)
     for assignment in range(start, stop):
         source, weight = accumulator + (assignment - start) * PANEL_WIDTH, work.sorted_weights[assignment]
         target = address(out[work.sorted_rows[assignment]]) + first_output
@@ -177,15 +188,15 @@ def fused_moe(
     """out = the weighted sum of each row's experts, on norm(x). It overwrites `router_logits`."""
     rows, choices = len(x), rule.top_k + rule.num_shared
     count, all_experts = rows * choices, len(rule.expert_scales) + rule.num_shared
-    rounded = np.empty(x.shape, np.uint16)
+    rounded = np.empty((rows, up.inputs), np.uint16)
     experts, weights = np.empty((rows, choices), np.int32), np.empty((rows, choices), np.float32)
     if rows < MIN_PARALLEL_ROWS:
         for row in range(rows):
-            prepare_row(x, norm_weight, epsilon, rounded, row)
+            prepare_row(x, norm_weight, epsilon, up.int8_inputs, rounded, row)
             route_row(rule, router_logits[row], experts[row], weights[row])
     else:
         for row in prange(rows):
-            prepare_row(x, norm_weight, epsilon, rounded, as_int(row))
+            prepare_row(x, norm_weight, epsilon, up.int8_inputs, rounded, as_int(row))
             route_row(rule, router_logits[row], experts[row], weights[row])
 
     sorted_rows, sorted_weights = np.empty(count, np.int32), np.empty(count, np.float32)
@@ -194,13 +205,16 @@ def fused_moe(
     tiles = np.empty((all_experts + count // BLOCK_ROWS, 3), np.int32)
     used_tiles = tiles[: _cut_tiles(expert_starts, tiles)]
 
-    activated = np.empty((count, expert_size), np.uint16)
-    gathered = np.empty((threads, min(rows, BLOCK_ROWS), x.shape[1]), np.uint16)
+    activated = np.empty((count, down.inputs), np.uint16)
+    gathered = np.empty((threads, min(rows, BLOCK_ROWS), up.inputs), np.uint16)
     queues = np.empty((threads, QUEUE_STRIDE), np.int64)
     work = _Work(used_tiles, sorted_rows, sorted_weights, activated, queues, all_experts)
     reset_queues(queues)
     for thread in prange(threads):
         _project_up(work, rounded, up, epilogue, gathered[thread], as_int(thread))
+    if down.product:
+        for row in prange(count):
+            _round_again(activated, expert_size, down.int8_inputs, as_int(row))
     reset_queues(queues)
     for thread in prange(threads):
         _project_down(work, down, out, as_int(thread))

@@ -6,15 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from longreach_engine.kernels.channel_scaled import ChannelScaled
 from longreach_engine.kernels.cpu.epilogue import Epilogue
 from longreach_engine.kernels.cpu.gemm import PANEL_WIDTH
 from longreach_engine.kernels.cpu.instructions import LANES
 from longreach_engine.kernels.cpu.linear import Panels, linear
 from longreach_engine.kernels.cpu.memory import Arena, Floats
 from longreach_engine.kernels.cpu.packing import GROUP_ROWS, STORED_ROWS, pack_weights
+from longreach_engine.kernels.cpu.quantized.packed import packables, product_address
 from longreach_engine.kernels.interface import LinearWeights, NormWeights
-from longreach_engine.kernels.quantized_weight import INT8
+from longreach_engine.kernels.quantized_weight import as_floats
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,44 +51,39 @@ def pack_linear(
     )
 
 
-def in_one_format(parts: list[LinearWeights]) -> list[LinearWeights]:
-    are_alike = len({part.format for part in parts}) == 1
-    return parts if are_alike else [part.dequantize() for part in parts]
-
-
-def _as_tensors(parts: list[LinearWeights]) -> list[ChannelScaled]:
-    return [ChannelScaled.of(part, [INT8]) for part in in_one_format(parts)]
-
-
-def allocate_panels(linears: list[LinearWeights], arena: Arena, layers: int) -> Panels:
+def allocate_panels(parts: list[LinearWeights], arena: Arena, layers: int) -> Panels:
     """Room for that many layers like this one, end to end."""
-    parts = _as_tensors(linears)
     panels, inputs = layers * _panel_shape(parts)[0], parts[0].weight.shape[1]
     scale_bias = np.zeros((panels, 2, PANEL_WIDTH), np.float32)
-    if parts[0].scales is None:
-        packed = arena.allocate(panels, inputs // GROUP_ROWS * STORED_ROWS * PANEL_WIDTH)
-        return Panels(packed.view(np.uint32), scale_bias)
-    return Panels(arena.allocate(panels, inputs // 2 * PANEL_WIDTH).view(np.int8), scale_bias)
+    if quantized := packables([part.weight for part in parts]):
+        first, format_ = quantized[0], quantized[0].format
+        weights = arena.allocate(panels, first.panel_bytes // 2).view(np.uint8)
+        return Panels(
+            weights, scale_bias, first.padded_inputs, product_address(format_), not format_.floating
+        )
+    packed = arena.allocate(panels, inputs // GROUP_ROWS * STORED_ROWS * PANEL_WIDTH)
+    return Panels(packed.view(np.uint32), scale_bias, inputs)
 
 
-def pack_layer(linears: list[LinearWeights], target: Panels, index: int) -> None:
+def pack_layer(parts: list[LinearWeights], target: Panels, index: int) -> None:
     """Fill the place of one layer, from `allocate_panels`."""
-    parts = _as_tensors(linears)
     panels, channels = _panel_shape(parts)
-    weights, scale_bias = (array[index * panels : (index + 1) * panels] for array in target)
+    own = slice(index * panels, (index + 1) * panels)
+    weights, scale_bias = target.weights[own], target.scale_bias[own]
     by_part = torch.from_numpy(scale_bias).unflatten(2, (len(parts), channels))
     for column, part in enumerate(parts):
-        for row, values in enumerate((part.scales, part.bias)):
-            if values is not None:
-                by_part[:, row, column] = _split_into_panels(values, channels)
-    if parts[0].scales is None:  # packing into 12 bits chooses the scales
+        if part.bias is not None:
+            by_part[:, 1, column] = _split_into_panels(part.bias, channels)
+    if quantized := packables([part.weight for part in parts]):
+        for column, weight in enumerate(quantized):
+            by_part[:, 0, column] = _split_into_panels(weight.channel_scales, channels)
+            weight.pack(weights.view(np.uint8), column * channels, channels)
+    else:  # packing into 12 bits chooses the scales
         packed = weights.view(np.uint16).reshape(panels, -1, 2 * PANEL_WIDTH)
-        pack_weights(_interleave(parts, torch.bfloat16, torch.int32), packed, scale_bias[:, 0])
-    else:
-        weights.view(np.uint16)[...] = _interleave(parts, torch.int8, torch.int16).reshape(panels, -1)
+        pack_weights(_interleave(parts), packed, scale_bias[:, 0])
 
 
-def _panel_shape(parts: list[ChannelScaled]) -> tuple[int, int]:
+def _panel_shape(parts: list[LinearWeights]) -> tuple[int, int]:
     """The number of panels, and how many of each part's output channels a panel holds."""
     channels = PANEL_WIDTH // len(parts)
     return -(-len(parts[0].weight) // channels), channels
@@ -101,11 +96,11 @@ def _split_into_panels(tensor: Tensor, channels: int) -> Tensor:
     return tensor.reshape(-1, channels, *tensor.shape[1:])
 
 
-def _interleave(parts: list[ChannelScaled], dtype: torch.dtype, pair_dtype: torch.dtype) -> np.ndarray:
-    """The bytes of [panels, input pairs, PANEL_WIDTH pairs], as uint16. A pair moves as one `pair_dtype`."""
+def _interleave(parts: list[LinearWeights]) -> np.ndarray:
+    """The bytes of [panels, input pairs, PANEL_WIDTH pairs], as uint16. A pair moves as one int32."""
     panels, channels = _panel_shape(parts)
-    interleaved = torch.empty(panels, parts[0].weight.shape[1] // 2, len(parts), channels, dtype=pair_dtype)
+    interleaved = torch.empty(panels, parts[0].weight.shape[1] // 2, len(parts), channels, dtype=torch.int32)
     for index, part in enumerate(parts):
-        pairs = part.weight.to(dtype).contiguous().view(pair_dtype)
+        pairs = as_floats(part.weight).bfloat16().contiguous().view(torch.int32)
         interleaved[:, :, index] = _split_into_panels(pairs, channels).transpose(1, 2)
     return interleaved.flatten(2).numpy().view(np.uint16)

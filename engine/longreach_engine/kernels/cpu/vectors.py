@@ -64,6 +64,7 @@ def _define_shuffled_load(count: int, index_for_lane: Callable[[int], int]) -> A
 
 load = _define(isa.load, _VECTOR, _ANY_POINTER)
 load_int8 = _define(isa.load_int8, _VECTOR, _ANY_POINTER)
+load_bfloat16 = _define(isa.load_bfloat16, _VECTOR, _ANY_POINTER)
 load_doubled = _define_shuffled_load(isa.LANES // 2, lambda lane: lane // 2)  # a a b b c c ...
 load_alternating = _define_shuffled_load(2, lambda lane: lane % 2)  # a b a b ...
 store = _define(isa.store, types.void, _ANY_POINTER, _VECTOR)
@@ -80,6 +81,7 @@ prefetch = _define(isa.prefetch, types.void, _ANY_POINTER)
 splat = _define(isa.splat, _VECTOR, types.float32)
 fma = _define(isa.fma, _VECTOR, _VECTOR, _VECTOR, _VECTOR)  # x * y + z
 exp2 = _define(isa.exp2, _VECTOR, _VECTOR)
+round_to_even = _define(isa.round_to_even, _VECTOR, _VECTOR)
 maximum = _define(isa.maximum, _VECTOR, _VECTOR, _VECTOR)
 any_above = _define(isa.any_above, types.boolean, _VECTOR, types.float32)
 reduce_sum = _define(partial(isa.reduce_lanes, combine=ir.IRBuilder.fadd), types.float32, _VECTOR)
@@ -162,6 +164,7 @@ def _pointer_addition(pointer: Any, count: Any) -> Any:
 address = intrinsic(_address)  # (array) -> a pointer to its first element
 stack_array = intrinsic(prefer_literal=True)(_stack_array)  # (constant count, dtype) -> a pointer
 as_int8_pointer = _define_pointer_cast(types.int8, isa.I8)
+as_int32_pointer = _define_pointer_cast(types.int32, isa.I32)
 as_float_pointer = _define_pointer_cast(types.float32, ir.FloatType())
 fetch_add = _define(_atomic_add, types.int64, _ANY_POINTER, types.int64)  # atomic; returns the old value
 _offset = intrinsic(_offset_pointer)
