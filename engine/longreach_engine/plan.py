@@ -50,7 +50,7 @@ class StateUpdate(NamedTuple):
 
     source: "array[int] | None"  # None at the sequence's start
     targets: "tuple[tuple[int, array[int]], ...]"  # after each of these positions, the last the chunk's end
-    next_target: "array[int] | None" = None  # for the decode that `Chunk.next_sampling` announces
+    next_target: "array[int] | None" = None  # for the decode that `Chunk.decode_follows` announces
 
 
 class GroupPages(NamedTuple):

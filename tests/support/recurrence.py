@@ -85,9 +85,10 @@ class RecurrenceSubject:
     """A backend's recurrent kernel under test."""
 
     recurrence: Callable  # builds it from `RecurrentWeights`
-    array: Callable  # turns a tensor of states or of segments into its own type
+    array: Callable  # turns a tensor of states into its own type
     rows: Callable  # turns a float32 tensor into its own type of activations
     tolerance: float  # the relative error of a row, and of a record
+    plan: Callable = lambda segments: segments  # turns `Segments` into what its `LayerState` holds
 
     def run(self, weights, steps, inputs):
         """Each step's output, the pool afterwards, and the pages of each sequence's last state."""
@@ -95,8 +96,7 @@ class RecurrenceSubject:
         states = StatePool(weights.shape, sum(len(lengths) for step in steps for lengths in step))
         pool, outputs = self.array(states.floats), []
         for step, projected in zip(steps, inputs, strict=True):
-            segments = Segments(*(self.array(torch.from_numpy(each)) for each in states.segments(step)))
-            out = forward(self.rows(projected), layer_state(pool, segments))
+            out = forward(self.rows(projected), layer_state(pool, self.plan(states.segments(step))))
             outputs.append(torch.as_tensor(out).float().cpu())
         return outputs, torch.as_tensor(pool).cpu(), states.latest
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from longreach_engine.execution.runner import build_batch
 from longreach_engine.kernels.batch import Batch
-from longreach_engine.kernels.gpu.kv_cache import TritonKVCache
+from longreach_engine.kernels.gpu.backend import GPUKVCache
 from longreach_engine.kernels.interface import ForwardContext
 from longreach_engine.model.decoder import Decoder
 from longreach_engine.plan import Chunk, Plan
@@ -23,10 +23,6 @@ from longreach_engine.positions.rotary_embedding import RotaryEmbedding
 
 _CAPTURE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224)
 _MAX_MIXED_TOKENS = 256  # a larger step's arithmetic outlasts its launches
-# Upper bounds for the static input buffer.
-_BYTES_PER_TOKEN = 4096  # a token's inputs, apart from its page table
-_BYTES_PER_PAGE_ID = 4
-_SPLIT_K_BYTES = 1 << 17  # the tasks that split-K adds
 
 
 @dataclass(frozen=True)
@@ -47,7 +43,7 @@ class StepGraphs:
     def __init__(
         self,
         decoder: Decoder[Tensor],
-        kv_cache: TritonKVCache,
+        kv_cache: GPUKVCache,
         rotary_embedding: RotaryEmbedding,
         max_running: int,
         max_mixed_tokens: int,
@@ -59,9 +55,7 @@ class StepGraphs:
         self._takes_prefills = max_mixed_tokens > 0
         largest = max(max_running, min(max_mixed_tokens, _MAX_MIXED_TOKENS))
         self._sizes = [*(size for size in _CAPTURE_SIZES if size < largest), largest]
-        token_bytes = _BYTES_PER_TOKEN + _BYTES_PER_PAGE_ID * max_sequence_pages
-        input_bytes = largest * token_bytes + _SPLIT_K_BYTES
-        self.static_inputs = torch.empty(input_bytes, dtype=torch.uint8, device=device)
+        self.static_inputs = kv_cache.allocate_static_inputs(largest, max_sequence_pages)
         self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
         self._decoders = {}
         # The largest is captured first, so that the others fit in the memory that it leaves in the pool.

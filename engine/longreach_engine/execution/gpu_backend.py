@@ -13,7 +13,7 @@ from longreach_engine.execution.cuda_graphs import StepGraphs
 from longreach_engine.execution.fast_paths import ALL_FAST_PATHS, FastPaths
 from longreach_engine.execution.gpu_runner import GPURunner
 from longreach_engine.kernels.gpu.autotune import fastest_library
-from longreach_engine.kernels.gpu.backend import TritonKernels
+from longreach_engine.kernels.gpu.backend import GPUKVCache, TritonKernels
 from longreach_engine.kernels.gpu.kv_cache import TritonKVCache
 from longreach_engine.kernels.gpu.library_attention import AttentionLibrary, attention_ops
 from longreach_engine.messages import MAX_LOGPROBS, Sampling
@@ -104,20 +104,26 @@ class GPUBackend:
     ) -> GPURunner:
         padding_page = capacity.pages  # one more than the scheduler knows of
         kv_cache = self._allocate_kv_cache(capacity.pages + 1, rotary_embedding)
-        query_len = min(self.max_step_tokens, _AUTOTUNE_TOKENS)
-        library = fastest_library(kv_cache, self._usable_libraries(kv_cache), query_len, capacity.limit)
-        kv_cache.library = library
-        if library:
-            self.name, self.alignment = f"triton and {library.name}", library.min_query_size
+        if isinstance(kv_cache, TritonKVCache):
+            self._choose_library(kv_cache, capacity.limit)
         return self._new_runner(decoder, kv_cache, rotary_embedding, pages_for(capacity.limit), padding_page)
 
-    def _allocate_kv_cache(self, pages: int, rotary_embedding: RotaryEmbedding) -> TritonKVCache:
+    def _choose_library(self, kv_cache: TritonKVCache, limit: int) -> None:
+        query_len = min(self.max_step_tokens, _AUTOTUNE_TOKENS)
+        kv_cache.library = library = fastest_library(
+            kv_cache, self.usable_libraries(kv_cache), query_len, limit
+        )
+        if library:
+            self.name, self.alignment = f"triton and {library.name}", library.min_query_size
+
+    def _allocate_kv_cache(self, pages: int, rotary_embedding: RotaryEmbedding) -> GPUKVCache:
         kv_cache = self.kernels.allocate_kv_cache(pages, rotary_embedding.grouping)
-        kv_cache.shares_prefix_reads &= self.fast_paths.cascade_attention and not self._sharded_kv
+        for group in kv_cache.groups:
+            group.shares_prefix_reads &= self.fast_paths.cascade_attention and not self._sharded_kv
         kv_cache.pages.host_buffers.pinned &= self.fast_paths.pinned_pages
         return kv_cache
 
-    def _usable_libraries(self, kv_cache: TritonKVCache) -> list[AttentionLibrary]:
+    def usable_libraries(self, kv_cache: TritonKVCache) -> list[AttentionLibrary]:
         if not (self.fast_paths.attention_libraries and self._on_gpu):
             return []
         quantized_kv = kv_cache.pages.scales is not None
@@ -141,7 +147,7 @@ class GPUBackend:
     def _new_runner(
         self,
         decoder: Decoder[Tensor],
-        kv_cache: TritonKVCache,
+        kv_cache: GPUKVCache,
         rotary_embedding: RotaryEmbedding,
         max_sequence_pages: int,
         padding_page: int,

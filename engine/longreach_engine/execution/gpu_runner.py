@@ -3,7 +3,8 @@
 Between steps the host schedules and sends tokens. To keep the GPU busy meanwhile, the runner follows a step
 of decodes with the next one at once, on sampled tokens that are still on the device. The next plan usually
 asks for just those decodes. If it leaves one out, that result is dropped. The KV that it wrote is harmless:
-it lies past the end of its sequence, and the stream orders any later write to that slot after it.
+it lies past the end of its sequence, and the stream orders any later write to that slot after it. A recurrent
+state goes to pages that the scheduler has set aside for it.
 
 Only the forward pass runs ahead. Its logits are sampled when the plan comes, since the edits of a penalty or
 a grammar depend on the token before.
@@ -21,7 +22,7 @@ from torch import Tensor
 from longreach_engine.config import PAGE_SIZE
 from longreach_engine.execution.cuda_graphs import StepGraphs
 from longreach_engine.execution.runner import build_batch, non_finite_chunks, run_decoder
-from longreach_engine.kernels.gpu.kv_cache import TritonKVCache
+from longreach_engine.kernels.gpu.backend import GPUKVCache
 from longreach_engine.kernels.gpu.sampling import PendingSamples, sample
 from longreach_engine.kernels.gpu.transfer import download, upload
 from longreach_engine.messages import Logprobs
@@ -57,13 +58,13 @@ class _DecodesAhead:
     """Decodes whose forward pass was queued before the scheduler planned them."""
 
     rows: dict[tuple[int, ...], int]  # of `logits`, by `_identity`
-    logits: Tensor
+    logits: Tensor | Exception
 
 
 @dataclass
 class GPURunner:
     decoder: Decoder[Tensor]
-    kv_cache: TritonKVCache
+    kv_cache: GPUKVCache
     rotary_embedding: RotaryEmbedding
     graphs: StepGraphs | None
     _ahead: _DecodesAhead | None = None
@@ -75,6 +76,8 @@ class GPURunner:
         rows_ahead, in_flight = ahead.rows if ahead else {}, []
         launched = [chunk for chunk in plan if _identity(chunk) in rows_ahead]
         if ahead and launched:
+            if isinstance(ahead.logits, Exception):
+                raise ahead.logits
             rows = [rows_ahead[_identity(chunk)] for chunk in launched]
             in_flight.append(_sample(launched, _select_rows(ahead.logits, rows)))
         if remaining := [chunk for chunk in plan if _identity(chunk) not in rows_ahead]:
@@ -107,8 +110,13 @@ class GPURunner:
         row_of_request = {request_id: row for row, request_id in enumerate(request_ids)}
         sampled_tokens = torch.cat([batch.samples.tokens for batch in in_flight if batch.samples])
         tokens = _select_rows(sampled_tokens, [row_of_request[chunk.request_id] for chunk in decodes])
-        logits, _ = self._forward(decodes, tokens)
-        return _DecodesAhead({_identity(chunk): row for row, chunk in enumerate(decodes)}, logits)
+        rows = {_identity(chunk): row for row, chunk in enumerate(decodes)}
+        try:
+            logits, _ = self._forward(decodes, tokens)
+        except Exception as error:
+            # The decodes may have overwritten a state that this step read, so it could not be run again.
+            return _DecodesAhead(rows, error)
+        return _DecodesAhead(rows, logits)
 
 
 def _sample(plan: Plan, logits: Tensor, checksums: Tensor | None = None) -> _InFlightBatch:
@@ -133,7 +141,8 @@ def _is_decode_only(plan: Plan) -> bool:
 
 def _next_decode(chunk: Chunk) -> Chunk:
     """Its token is a placeholder, since the host has not seen the real one."""
-    return replace(chunk, tokens=array("i", [0]), start=chunk.start + 1)
+    group_pages = chunk.group_pages and chunk.group_pages.of_next_decode()
+    return replace(chunk, tokens=array("i", [0]), start=chunk.start + 1, group_pages=group_pages)
 
 
 def _identity(chunk: Chunk) -> tuple[int, ...]:
@@ -141,5 +150,8 @@ def _identity(chunk: Chunk) -> tuple[int, ...]:
 
     `admitted_step` is here because a page that was freed and allocated again may have been overwritten.
     """
-    page = chunk.pages[chunk.start // PAGE_SIZE]
-    return chunk.request_id, chunk.admitted_step, chunk.start, len(chunk.tokens), page
+    span = chunk.start // PAGE_SIZE
+    written = [chunk.pages[span]]
+    if chunk.group_pages and (state := chunk.group_pages.state):
+        written += [page for _, target in state.targets for page in target]
+    return chunk.request_id, chunk.admitted_step, chunk.start, len(chunk.tokens), *written

@@ -20,15 +20,16 @@ from longreach_engine.kernels.batch import AttentionMetadata, Batch
 from longreach_engine.kernels.interface import Activations, AttentionCache, ForwardContext
 from longreach_engine.kernels.recurrence import NO_STATE, LayerState, Segments
 from longreach_engine.kernels.tensor_pages import PoolPages
-from longreach_engine.layout import KVLayout, StateGroup
+from longreach_engine.layout import AttentionGroup, KVLayout, StateGroup
 from longreach_engine.plan import GroupPages, Window
 
 # A window's page table starts at a multiple of this many spans, so that the CPU's attention, which sums in
 # segments of that length, gives the same bits wherever the window starts.
 TABLE_ALIGNMENT = 32
+NEVER_TRIMMED = 2**31  # the alignment of tables that start at the sequence's first span
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     table: int  # an index into the caches
     layer: int  # in that cache
 
@@ -50,16 +51,13 @@ class HybridKVCache(Generic[Activations]):
         """
         self.shape, self.layout, self.pages = shape, layout, pages
         self.caches: list[AttentionCache[Activations]] = []
-        self.places: dict[int, _Place] = {}
+        self.places: dict[int, Place] = {}
         self._head_sizes: list[int] = []
-        self._alignment = 2**31 if absolute_positions else TABLE_ALIGNMENT
+        self._alignment = NEVER_TRIMMED if absolute_positions else TABLE_ALIGNMENT
         for group in layout.attention:
             for stored in group.layers_by_page:
-                views = dict(zip(stored, pages.pool.split(group.layer_bytes, dim=1), strict=False))
-                for layer in range(shape.layers):
-                    if (owner := shape.kind(layer).kv_layer) in stored:
-                        views[layer] = views[owner]
-                self.places |= {layer: _Place(len(self.caches), index) for index, layer in enumerate(views)}
+                views = layer_bytes(shape, group, stored, pages.pool)
+                self.places |= {layer: Place(len(self.caches), index) for index, layer in enumerate(views)}
                 own_shape = shape.of_layers(list(views))
                 self.caches.append(attention_cache(own_shape, list(views.values())))
                 self._head_sizes.append(own_shape.head_size)
@@ -69,7 +67,7 @@ class HybridKVCache(Generic[Activations]):
             cache.bind(own) for cache, own in zip(self.caches, self.table_batches(batch), strict=True)
         ]
         segments = state_segments(batch, self.layout.state) if self.layout.state else None
-        return HybridForwardContext(self, contexts, self.pages.floats, segments)
+        return HybridForwardContext(self.places, contexts, self.layout.state, self.pages.floats, segments)
 
     def prefault(self) -> bool:
         return False
@@ -79,7 +77,7 @@ class HybridKVCache(Generic[Activations]):
         tables = [(batch.slots, batch.attention)]
         for index, group in enumerate(self.layout.attention[1:]):
             windows = [own.windows[index] if own else None for own in batch.group_pages]
-            tables += _window_tables(batch, windows, group.pages, self._alignment)
+            tables += window_tables(batch, windows, group.pages, self._alignment)
         angles = {
             size: [np.ascontiguousarray(each[:, :, : size // 2]) for each in (batch.cos, batch.sin)]
             for size in set(self._head_sizes)
@@ -92,12 +90,14 @@ class HybridKVCache(Generic[Activations]):
 class HybridForwardContext(Generic[Activations]):
     def __init__(
         self,
-        cache: HybridKVCache[Activations],
+        places: dict[int, Place],
         contexts: list[ForwardContext[Activations]],
+        state: StateGroup | None,
         state_pool: Any,
-        segments: Segments | None,
+        segments: Any,
     ) -> None:
-        self._places, self._state = cache.places, cache.layout.state
+        """The last two are as in `LayerState`."""
+        self._places, self._state = places, state
         self._contexts: list[ForwardContext[Activations]] = contexts
         self._state_pool, self._segments = state_pool, segments
         self.tokens = contexts[0].tokens
@@ -125,12 +125,23 @@ class HybridForwardContext(Generic[Activations]):
         return LayerState(self._state_pool, self._segments, first_record, self._state.records_per_page)
 
 
+def layer_bytes(
+    shape: ModelShape, group: AttentionGroup, stored: tuple[int, ...], pool: Tensor
+) -> dict[int, Tensor]:
+    """[pages, layer bytes] for the layers in one page of an entry, and for those that share their KV."""
+    views = dict(zip(stored, pool.split(group.layer_bytes, dim=1), strict=False))
+    for layer in range(shape.layers):
+        if (owner := shape.kind(layer).kv_layer) in stored:
+            views[layer] = views[owner]
+    return views
+
+
 def _dummy_page(batch: Batch, chunk: int) -> "array[int]":
     """A chunk of no request has no pages in the other groups, and writes all of it to its first page."""
     return array("i", [batch.attention.page_tables[batch.attention.table_offsets[chunk]]])
 
 
-def _window_tables(
+def window_tables(
     batch: Batch, windows: list[Window | None], pages: int, alignment: int
 ) -> list[tuple[NDArray[np.int32], AttentionMetadata]]:
     """Slots and metadata for each page of a group's entries. Positions count from the table's start."""

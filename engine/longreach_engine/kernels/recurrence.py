@@ -70,7 +70,7 @@ class LayerState(NamedTuple):
     """Record r of a state with these `pages` is at pool[pages[r // per page], r % per page * record size]."""
 
     pool: Any  # [pages, elements] float32
-    segments: Segments
+    segments: Any  # `Segments`, or on a GPU the plan that is made of them
     first_record: int  # of this layer
     records_per_page: int
 

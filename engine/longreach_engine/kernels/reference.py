@@ -34,7 +34,7 @@ from longreach_engine.kernels.interface import (
 )
 from longreach_engine.kernels.moe import reference_moe
 from longreach_engine.kernels.recurrence import reference_recurrence
-from longreach_engine.kernels.tensor_pages import PoolPages, TensorPages, layer_views
+from longreach_engine.kernels.tensor_pages import PoolPages, TensorPages, by_page, layer_views
 from longreach_engine.layout import kv_layout
 from longreach_engine.positions.grouped import GroupedPositions
 
@@ -142,10 +142,6 @@ def _attend_key_blocks(
             yield attention(block_queries.unflatten(1, (keys.shape[1], -1)), keys, values, visible)
 
 
-def _by_page(layer: list[Tensor]) -> list[Tensor]:
-    return [tensor.unflatten(1, (-1, PAGE_SIZE)) for tensor in layer]
-
-
 @dataclass(frozen=True)
 class _AttentionCache:
     shape: ModelShape
@@ -166,7 +162,7 @@ class _AttentionCache:
         queries: Tensor,
         gathered: list[Tensor] | None,
     ) -> AttentionState:
-        options, layer_kv = self.layer_options[layer], _by_page(gathered) if gathered else self.layers[layer]
+        options, layer_kv = self.layer_options[layer], by_page(gathered) if gathered else self.layers[layer]
         scaled = queries.float().unflatten(1, (-1, self.shape.head_size)) * options.softmax_scale
         out, lse = torch.empty_like(scaled), scaled.new_empty(*scaled.shape[:2], 1)
         first_row = 0
@@ -230,8 +226,6 @@ class _ForwardContext:
 
 class TorchLayers:
     """The ops that hold weights. A backend built on torch overrides those that it has faster kernels for."""
-
-    recurrence = staticmethod(reference_recurrence)
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self._dtype = dtype
@@ -318,6 +312,7 @@ class TorchLayers:
 class ReferenceKernels(TorchLayers):
     flops_per_byte = 16
     moe = reference_moe
+    recurrence = staticmethod(reference_recurrence)
 
     def __init__(self, shape: ModelShape, dtype: torch.dtype, quantized_kv: bool = False) -> None:
         super().__init__(dtype, torch.device("cpu"))
@@ -328,7 +323,7 @@ class ReferenceKernels(TorchLayers):
         shape, dtype, quantized = self._shape, self._dtype, self._quantized_kv
         if (layout := kv_layout(shape, dtype.itemsize, quantized)).is_uniform:
             storage = TensorPages(shape, pages, dtype, quantized, self._device)
-            layers = [_by_page(storage.layer(layer)) for layer in range(shape.layers)]
+            layers = [by_page(storage.layer(layer)) for layer in range(shape.layers)]
             return _KVCache(shape, layers, attention_options(shape, grouping, np.asarray), storage)
 
         def attention_cache(own: ModelShape, layers: list[Tensor]) -> _AttentionCache:

@@ -6,6 +6,7 @@
 A slot is page id * PAGE_SIZE + offset in the page. A page's bytes are its part of `kv`, then of `scales`.
 """
 
+from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -21,17 +22,11 @@ def _on_stream(stream: torch.cuda.Stream | None) -> AbstractContextManager[objec
     return torch.cuda.stream(stream) if stream else nullcontext()
 
 
-class TensorPages:
+class _DevicePages(ABC):
     """A `PageStorage`. On a GPU, `read` and `write` have their own streams, so they overlap with steps."""
 
-    def __init__(
-        self, shape: ModelShape, pages: int, dtype: torch.dtype, quantized: bool, device: torch.device
-    ) -> None:
-        heads = shape.layers, 2, pages * PAGE_SIZE, shape.kv_heads
-        kv_dtype = torch.int8 if quantized else dtype
-        self.kv = torch.empty(*heads, shape.head_size, dtype=kv_dtype, device=device)
-        self.scales = torch.empty(*heads, 1, device=device) if quantized else None
-        self.size = shape.page_bytes(dtype.itemsize, quantized)
+    def __init__(self, page_bytes: int, device: torch.device) -> None:
+        self.size = page_bytes
         self.host_buffers = PinnedPool(self.size, pinned=device.type == "cuda")
         self._read_stream = torch.cuda.Stream() if device.type == "cuda" else None
         self._write_stream = torch.cuda.Stream() if device.type == "cuda" else None
@@ -61,6 +56,32 @@ class TensorPages:
         if self._write_stream:
             self._write_stream.synchronize()
 
+    def _pair_parts(self, page: int, data: memoryview) -> list[tuple[Tensor, Tensor]]:
+        """Each part of a page, with its place in `data`."""
+        parts = self._byte_views(page)
+        places = torch.frombuffer(data, dtype=torch.uint8).split([part.numel() for part in parts])
+        return [(part, place.view(part.shape)) for part, place in zip(parts, places, strict=True)]
+
+    @abstractmethod
+    def _byte_views(self, page: int) -> list[Tensor]:
+        """The parts of a page, in the order of its bytes."""
+
+
+class TensorPages(_DevicePages):
+    """The pages of the uniform layout.
+
+    Consecutive pages of a layer form an ordinary tensor, which cuDNN or FlashAttention can read in place.
+    """
+
+    def __init__(
+        self, shape: ModelShape, pages: int, dtype: torch.dtype, quantized: bool, device: torch.device
+    ) -> None:
+        super().__init__(shape.page_bytes(dtype.itemsize, quantized), device)
+        heads = shape.layers, 2, pages * PAGE_SIZE, shape.kv_heads
+        kv_dtype = torch.int8 if quantized else dtype
+        self.kv = torch.empty(*heads, shape.head_size, dtype=kv_dtype, device=device)
+        self.scales = torch.empty(*heads, 1, device=device) if quantized else None
+
     def layer(self, index: int) -> list[Tensor]:
         """One layer of `kv`, and of `scales` if there are any."""
         return [tensor[index] for tensor in self._tensors()]
@@ -68,21 +89,25 @@ class TensorPages:
     def gather_pages(self, layer: int, pages: np.ndarray) -> list[Tensor]:
         """Like `layer`, but a copy that holds only those pages, in that order."""
         page_ids = torch.from_numpy(pages).to(self.kv.device)
-        by_page = (tensor.unflatten(1, (-1, PAGE_SIZE)) for tensor in self.layer(layer))
-        return [tensor.index_select(1, page_ids).flatten(1, 2) for tensor in by_page]
+        return [tensor.index_select(1, page_ids).flatten(1, 2) for tensor in by_page(self.layer(layer))]
 
     def _tensors(self) -> list[Tensor]:
         return [self.kv] if self.scales is None else [self.kv, self.scales]
 
-    def _pair_parts(self, page: int, data: memoryview) -> list[tuple[Tensor, Tensor]]:
-        """Each part of a page, with its place in `data`."""
-        parts = self._byte_views(page)
-        places = torch.frombuffer(data, dtype=torch.uint8).split([part.numel() for part in parts])
-        return [(part, place.view(part.shape)) for part, place in zip(parts, places, strict=True)]
-
     def _byte_views(self, page: int) -> list[Tensor]:
         slots = slice(page * PAGE_SIZE, (page + 1) * PAGE_SIZE)
         return [tensor[:, :, slots].view(torch.uint8) for tensor in self._tensors()]
+
+
+class TensorPool(_DevicePages):
+    """`PoolPages` for the Triton backend."""
+
+    def __init__(self, pages: int, page_bytes: int, device: torch.device) -> None:
+        super().__init__(page_bytes, device)
+        self.pool = torch.empty(pages, page_bytes, dtype=torch.uint8, device=device)
+
+    def _byte_views(self, page: int) -> list[Tensor]:
+        return [self.pool[page]]
 
 
 class PoolPages:
@@ -105,6 +130,11 @@ class PoolPages:
 
     def write(self, page: int, data: memoryview) -> None:
         self.pool[page].numpy()[:] = np.frombuffer(data, np.uint8)
+
+
+def by_page(layer: list[Tensor]) -> list[Tensor]:
+    """From `TensorPages.layer`: the KV, and any scales, as [2, pages, token, head, ...]."""
+    return [tensor.unflatten(1, (-1, PAGE_SIZE)) for tensor in layer]
 
 
 def layer_views(layer: Tensor, shape: ModelShape, dtype: torch.dtype, quantized: bool) -> list[Tensor]:

@@ -60,9 +60,9 @@ def _bind(
     batch: Batch,
     shape: ModelShape,
     parallel: ParallelState,
-    static_inputs: torch.Tensor | None = None,
+    static_inputs: list[torch.Tensor] | None = None,
 ) -> ForwardContext[Any]:
-    """`static_inputs` is the buffer that a CUDA graph reads, if the batch has one."""
+    """`static_inputs` are the buffers that a CUDA graph reads, if the batch has one."""
     if parallel.cp_group.size > 1:
         assert isinstance(kv_cache, ShardableKVCache)
         return ContextParallelForward(kv_cache, shape, parallel.cp_group, batch)
@@ -80,7 +80,7 @@ class _LeaderKVCache:
         self.pages = DistributedPages(own.pages, parallel.page_group)
         self.prefault = own.prefault
 
-    def bind(self, batch: Batch, static_inputs: torch.Tensor | None = None) -> ForwardContext[Any]:
+    def bind(self, batch: Batch, static_inputs: list[torch.Tensor] | None = None) -> ForwardContext[Any]:
         _broadcast_batch(batch, self._parallel.batch_group)
         return _bind(self._own, batch, self._shape, self._parallel, static_inputs)
 

@@ -13,7 +13,7 @@ from longreach_engine.execution.fast_paths import ALL_FAST_PATHS, FastPaths
 from longreach_engine.kernels.reference import ReferenceKernels
 from longreach_engine.system.device import choose_device
 
-_TRITON_MAX_HEAD_SIZE = 256
+_TRITON_MAX_HEAD_SIZE = 512
 
 
 def choose_backend(

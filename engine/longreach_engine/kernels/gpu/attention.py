@@ -3,8 +3,8 @@
 A program runs one task of `split_k.py` for one KV head, and writes a partial for each of its tokens.
 `merge.py` then combines each token's partials.
 
-    qkv           [tokens, heads + 2 * KV heads, head size]; only the queries are read
-    page_tables   the page ids of all chunks, end to end
+    qkv           [tokens, heads and any others, head size]; only the queries are read
+    page_tables   [entries, tables] the page ids of all chunks, end to end. A layer uses one column.
     tasks         [tasks, TASK_COLUMNS]
     layer_kv      as in `layout.py`, and so are the partials
 """
@@ -41,6 +41,7 @@ class _Sizes(NamedTuple):
     tile_rows: tl.constexpr
     tile_keys: tl.constexpr
     num_shards: tl.constexpr
+    num_tables: tl.constexpr
 
 
 class _QueryTile(NamedTuple):
@@ -95,10 +96,11 @@ def _attend_tile(
 ) -> _Softmax:  # fmt: skip
     """One step of the online softmax, over the tile of keys that begins at position `first_key`."""
     offsets, dims = tl.arange(0, sizes.tile_keys), tl.arange(0, sizes.padded_head_size)[None, :]
-    table_index = first_key // _PAGE_SIZE
-    first_slot = (tl.load(kv.page_table + table_index).to(tl.int64) - table_index) * _PAGE_SIZE + first_key
+    page = tl.load(kv.page_table + first_key // _PAGE_SIZE * sizes.num_tables).to(tl.int64)
+    first_slot = first_key & (_PAGE_SIZE - 1)  # in the page
     SLOT_STRIDE: tl.constexpr = sizes.kv_heads * sizes.head_size
-    elements = first_slot * SLOT_STRIDE + (offsets[:, None] * SLOT_STRIDE + dims)
+    first_element = page * kv.layer.page_stride + first_slot * SLOT_STRIDE
+    elements = first_element + (offsets[:, None] * SLOT_STRIDE + dims)
     head_offset, mask = kv.head * sizes.head_size, dims < sizes.head_size
     if MASKED:  # an unwritten slot may hold NaN from the page's last owner, and 0 * NaN is NaN
         mask = mask & (first_key + offsets[:, None] < stop)
@@ -106,7 +108,8 @@ def _attend_tile(
     keys = tl.load(kv.layer.k_cache + head_offset + elements, mask, 0).to(rows.queries.dtype)
     scores = tl.dot(rows.queries, tl.trans(keys), input_precision="ieee")
     if kv.layer.k_scales is not None:
-        scale_offsets, is_written = (first_slot + offsets) * sizes.kv_heads, first_key + offsets < stop
+        scale_offsets = page * kv.layer.scales_page_stride + (first_slot + offsets) * sizes.kv_heads
+        is_written = first_key + offsets < stop
         scores *= tl.load(kv.layer.k_scales + kv.head + scale_offsets, is_written, 0.0)[None, :]
     if MASKED:
         distances = rows.positions[:, None] - (first_key + offsets[None, :])
@@ -178,10 +181,11 @@ def _load_rotated(
     return (rotated * scale).to(own.dtype)
 
 
-@triton.jit(do_not_specialize=["shard"])
+@triton.jit(do_not_specialize=["table", "shard"])
 def _paged_attention(
-    qkv: tl.tensor, layer_kv: LayerKV, page_tables: tl.tensor, tasks: tl.tensor, shard: tl.tensor,
-    partials: Partials, layer_options: AttentionOptions, sizes: _Sizes, GROUPED_BLOCKS: tl.constexpr,
+    qkv: tl.tensor, layer_kv: LayerKV, page_tables: tl.tensor, table: tl.tensor, tasks: tl.tensor,
+    shard: tl.tensor, partials: Partials, layer_options: AttentionOptions, sizes: _Sizes,
+    QKV_HEADS: tl.constexpr, GROUPED_BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
     task, kv_head = _load_task(tasks + tl.program_id(0) * _TASK_COLUMNS), tl.program_id(1)
     if task.num_rows == 0:
@@ -190,10 +194,10 @@ def _paged_attention(
     tokens, heads = rows // sizes.gqa_group, kv_head * sizes.gqa_group + rows % sizes.gqa_group
     row_mask = rows < task.first_row + task.num_rows
     mask = row_mask[:, None] & (dims < sizes.head_size)
-    queries = qkv + (tokens * (sizes.gqa_group + 2) * sizes.kv_heads + heads)[:, None] * sizes.head_size
+    queries = qkv + (tokens * QKV_HEADS + heads)[:, None] * sizes.head_size
     positions = tokens + task.position_offset
     min_position = task.first_row // sizes.gqa_group + task.position_offset
-    kv = _SequenceKV(layer_kv, kv_head, page_tables + task.table_offset, shard)
+    kv = _SequenceKV(layer_kv, kv_head, page_tables + task.table_offset * sizes.num_tables + table, shard)
 
     state = _Softmax(
         weighted_values=tl.zeros((sizes.tile_rows, sizes.padded_head_size), tl.float32),
@@ -236,9 +240,9 @@ class AttentionLaunch:
     """One table of tasks on the device, ready to run for any layer."""
 
     def __init__(
-        self, tasks: Tensor, page_tables: Tensor, shard: KVShard, tile: TileConfig, shape: ModelShape
+        self, tasks: Tensor, shard: KVShard, tile: TileConfig, shape: ModelShape, num_tables: int
     ) -> None:
-        self._tasks, self._page_tables, self._shard, self._tile = tasks, page_tables, shard.first, tile
+        self._tasks, self._shard, self._tile, self._head_size = tasks, shard.first, tile, shape.head_size
         self._grid = len(tasks) // TASK_COLUMNS, shape.kv_heads
         self._sizes = _Sizes(
             gqa_group=tl.constexpr(shape.gqa_group),
@@ -248,12 +252,17 @@ class AttentionLaunch:
             tile_rows=tl.constexpr(tile.rows),
             tile_keys=tl.constexpr(tile.keys),
             num_shards=tl.constexpr(shard.step),
+            num_tables=tl.constexpr(num_tables),
         )
 
-    def run(self, qkv: Tensor, kv: LayerKV, options: AttentionOptions, partials: Partials) -> None:
+    def run(
+        self, qkv: Tensor, kv: LayerKV, page_tables: Tensor, table: int, options: AttentionOptions,
+        partials: Partials,
+    ) -> None:  # fmt: skip
         """`options` comes from `as_kernel_argument`."""
         grouped_blocks = 0 if options.page_shifts is None else len(options.page_shifts)
         _paged_attention[self._grid](
-            qkv, kv, self._page_tables, self._tasks, self._shard, partials, options, self._sizes,
-            grouped_blocks, num_warps=self._tile.num_warps, num_stages=self._tile.num_stages,
+            qkv, kv, page_tables, table, self._tasks, self._shard, partials, options, self._sizes,
+            qkv.shape[1] // self._head_size, grouped_blocks,
+            num_warps=self._tile.num_warps, num_stages=self._tile.num_stages,
         )  # fmt: skip

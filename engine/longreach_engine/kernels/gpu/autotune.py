@@ -68,7 +68,8 @@ def _random_prefill(kv_cache: TritonKVCache, context_len: int, query_len: int) -
         table_offsets=np.zeros(1, np.int32),
         page_tables=np.arange(pages_for(length), dtype=np.int32),
     )
-    zeros, no_angles = np.zeros(query_len, np.int32), np.zeros(0, np.float32)
+    ropes = 1 + max(shape.kind(layer).rope for layer in range(shape.layers))
+    zeros, no_angles = np.zeros(query_len, np.int32), np.zeros((ropes, 0, 0), np.float32)
     return Batch(zeros, zeros, no_angles, no_angles, metadata, num_logits=metadata.query_lens), qkv
 
 

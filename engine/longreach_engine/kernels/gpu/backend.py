@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -9,12 +10,13 @@ from torch import Tensor
 from longreach_engine.config import ModelShape
 from longreach_engine.kernels.gpu import quantized, w8a8
 from longreach_engine.kernels.gpu.activation import activate_and_multiply
+from longreach_engine.kernels.gpu.hybrid_cache import TritonHybridKVCache
 from longreach_engine.kernels.gpu.kv_cache import TritonKVCache
 from longreach_engine.kernels.gpu.moe import ExpertAssignments
 from longreach_engine.kernels.gpu.norm import rms_norm
+from longreach_engine.kernels.gpu.recurrence.layer import TritonRecurrence
 from longreach_engine.kernels.gpu.tiles import choose_tiles
 from longreach_engine.kernels.interface import (
-    SIGMOID_TERMS,
     Activation,
     LinearWeights,
     MLPWeights,
@@ -22,12 +24,16 @@ from longreach_engine.kernels.interface import (
     RouterWeights,
 )
 from longreach_engine.kernels.moe import routing
+from longreach_engine.kernels.recurrence import RecurrentWeights
 from longreach_engine.kernels.reference import TorchLayers
-from longreach_engine.kernels.tensor_pages import TensorPages
+from longreach_engine.kernels.tensor_pages import TensorPages, TensorPool
+from longreach_engine.layout import kv_layout
 from longreach_engine.moe_config import MoEConfig
 from longreach_engine.positions.grouped import GroupedPositions
 
 _INTERPRETER_SMS = 4  # few enough to be quick, and enough that split-K happens
+
+GPUKVCache: TypeAlias = TritonKVCache | TritonHybridKVCache
 
 
 class TritonKernels(TorchLayers):
@@ -49,15 +55,13 @@ class TritonKernels(TorchLayers):
         num_sms = (
             torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else _INTERPRETER_SMS
         )
-        self._tiles = choose_tiles(shape, dtype.itemsize, num_sms)
+        self._choose_tiles = partial(choose_tiles, dtype_size=dtype.itemsize, num_sms=num_sms)
 
     def gated_linear(
         self, gate: LinearWeights | None, up: LinearWeights, norm: NormWeights | None, activation: Activation
     ) -> Callable[[Tensor], Tensor]:
-        if gate is None or activation not in SIGMOID_TERMS:
-            return super().gated_linear(gate, up, norm, activation)
-        gate_up = self.linear(LinearWeights.stack([gate, up]), norm)
-        return lambda x: activate_and_multiply(gate_up(x), activation)
+        gate_up = self.linear(LinearWeights.stack([gate, up]) if gate else up, norm)
+        return lambda x: activate_and_multiply(gate_up(x), activation, gated=bool(gate))
 
     def linear_add(self, weights: LinearWeights) -> Callable[[Tensor, Tensor], Tensor]:
         if weights.bias is not None or weights.scales is not None:
@@ -85,23 +89,30 @@ class TritonKernels(TorchLayers):
         route = routing(router, config, self._device)
         gate_up = self._stack_experts([layer for mlp in mlps for layer in (mlp.gate, mlp.up) if layer])
         down = self._stack_experts([mlp.down for mlp in mlps])
-        hidden_size = self._shape.hidden_size
+        hidden_size, gated = self._shape.hidden_size, bool(mlps[0].gate)
 
         def forward(hidden: Tensor) -> Tensor:
             x = normalize(hidden)
             router_input = normalize_for_router(hidden) if normalize_for_router else x
             routing_weights, expert_ids = route(router_logits(router_input))
             assignments = ExpertAssignments(expert_ids, config.total_experts)
-            activated = activate_and_multiply(assignments.grouped_gemm(x, gate_up), activation)
+            activated = activate_and_multiply(assignments.grouped_gemm(x, gate_up), activation, gated)
             outputs = assignments.grouped_gemm(activated, down).view(*expert_ids.shape, hidden_size)
             weighted_sum = routing_weights.to(x.dtype)[:, None] @ outputs
             return weighted_sum[:, 0]
 
         return forward
 
-    def allocate_kv_cache(self, pages: int, grouping: GroupedPositions | None = None) -> TritonKVCache:
-        storage = TensorPages(self._shape, pages, self._dtype, self._quantized_kv, self._device)
-        return TritonKVCache(self._shape, storage, self._max_batch_tokens, self._tiles, grouping)
+    def recurrence(self, weights: RecurrentWeights) -> TritonRecurrence:
+        return TritonRecurrence(weights, self._device)
+
+    def allocate_kv_cache(self, pages: int, grouping: GroupedPositions | None = None) -> GPUKVCache:
+        shape, dtype, quantized, tokens = self._shape, self._dtype, self._quantized_kv, self._max_batch_tokens
+        if (layout := kv_layout(shape, dtype.itemsize, quantized)).is_uniform:
+            storage = TensorPages(shape, pages, dtype, quantized, self._device)
+            return TritonKVCache(shape, storage, tokens, self._choose_tiles(shape), grouping)
+        pool = TensorPool(pages, layout.page_bytes, self._device)
+        return TritonHybridKVCache(shape, pool, dtype, quantized, tokens, self._choose_tiles, grouping)
 
     def _multiply_quantized(self, weight: Tensor, scales: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
         if len(x) <= quantized.MAX_ROWS:
@@ -114,7 +125,10 @@ class TritonKernels(TorchLayers):
         """Copy the layers to the device, as one whose outputs are theirs in order."""
         weight = torch.cat([self._keep(layer.weight) for layer in layers])
         scales = [layer.scales for layer in layers if layer.scales is not None]
-        return LinearWeights(weight, None, torch.cat(scales).to(self._device) if scales else None)
+        biases = [layer.bias for layer in layers if layer.bias is not None]
+        return LinearWeights(
+            weight, *(self.constant(torch.cat(each)) if each else None for each in (biases, scales))
+        )
 
     def _norm(self, norm: NormWeights) -> Callable[[Tensor], Tensor]:
         norm_into = self._norm_into(norm)

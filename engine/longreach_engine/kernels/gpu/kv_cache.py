@@ -1,52 +1,23 @@
-"""The paged KV cache on the GPU. Binding a batch plans its attention and uploads its inputs, once a step."""
-
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+"""The KV cache on the GPU, of a model whose layers are all alike."""
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from longreach_engine.config import FULL_ATTENTION, ModelShape
-from longreach_engine.errors import StartupError
-from longreach_engine.kernels.attention_options import attention_options
+from longreach_engine.config import ModelShape
 from longreach_engine.kernels.batch import AttentionMetadata, Batch
-from longreach_engine.kernels.gpu.attention import AttentionLaunch, as_kernel_argument
 from longreach_engine.kernels.gpu.layout import LayerKV, Partials
-from longreach_engine.kernels.gpu.library_attention import MAX_RUNS, AttentionLibrary, ChunkRuns
+from longreach_engine.kernels.gpu.library_attention import MAX_RUNS
 from longreach_engine.kernels.gpu.merge import merge_partials
-from longreach_engine.kernels.gpu.rope_and_cache import rotate_and_store
-from longreach_engine.kernels.gpu.shared_prefix import max_prefix_tasks, plan_cascade
-from longreach_engine.kernels.gpu.split_k import Ints, max_partials, max_tasks, plan_split_k
+from longreach_engine.kernels.gpu.paged_attention import PagedAttention, TritonForwardContext
+from longreach_engine.kernels.gpu.split_k import max_partials
 from longreach_engine.kernels.gpu.tiles import AttentionTiles
-from longreach_engine.kernels.gpu.transfer import upload
-from longreach_engine.kernels.interface import UNSHARDED, Attend, AttentionState, KVShard, ShardAttention
-from longreach_engine.kernels.tensor_pages import TensorPages
+from longreach_engine.kernels.interface import AttentionState, KVShard, ShardAttention
+from longreach_engine.kernels.tensor_pages import TensorPages, by_page
 from longreach_engine.positions.grouped import GroupedPositions
 
 
-@dataclass(frozen=True)
-class TritonForwardContext:
-    tokens: Tensor
-    rotate_and_store: Callable[[int, Tensor], Tensor]
-    logits_rows: Callable[[Tensor], Tensor]
-    attend: Attend[Tensor]
-    attend_logits_rows: Attend[Tensor]
-
-
-@dataclass(frozen=True)
-class _AttentionPlan:
-    """One step's attention, for every layer."""
-
-    launches: list[AttentionLaunch]
-    library_chunks: list[ChunkRuns]
-    partial_starts: Tensor
-    host_partial_starts: Ints
-
-
-class TritonKVCache:
+class TritonKVCache(PagedAttention):
     """It also holds split-K's workspace, sized for `max_batch_tokens`, so that no step allocates more."""
 
     def __init__(
@@ -57,46 +28,22 @@ class TritonKVCache:
         tiles: AttentionTiles,
         grouping: GroupedPositions | None,
     ) -> None:
-        device = pages.kv.device
-        self.shape, self.pages, self.device, self._tiles = shape, pages, device, tiles
-        self._layers = [LayerKV.unstack(pages.layer(layer)) for layer in range(shape.layers)]
+        layers = [LayerKV.unstack(by_page(pages.layer(layer))) for layer in range(shape.layers)]
         num_partials = max_partials(max_batch_tokens, shape.gqa_group, tiles) + MAX_RUNS * max_batch_tokens
-        self._partials = Partials(
-            out=torch.empty(num_partials, shape.heads, shape.head_size, device=device),
-            lse=torch.empty(num_partials, shape.heads, device=device),
-        )
-        options = attention_options(shape, grouping, lambda table: torch.from_numpy(table).to(device))
-        self._options = [as_kernel_argument(each) for each in options]
-        # Cascade attention and the libraries ignore the keys' positions, so they need this of every layer.
-        self.is_full_attention = all(
-            each.sliding_window == FULL_ATTENTION and not each.grouped_block for each in options
-        )
-        self.shares_prefix_reads = self.is_full_attention
-        self.library: AttentionLibrary | None = None
+        partials = Partials.allocate(num_partials, shape, pages.kv.device)
+        super().__init__(shape, layers, [0] * shape.layers, partials, tiles, grouping)
+        self.pages = pages
 
-    def bind(self, batch: Batch, buffer: Tensor | None = None) -> TritonForwardContext:
-        """`buffer` is for CUDA graphs: batches of equally many tokens give `attend` and `rotate_and_store`
-        the same launches, on the same addresses in it.
-        """
-        inputs: list[np.ndarray] = [batch.tokens, batch.slots, *batch.cos, *batch.sin]
-        plan, (tokens, slots, *angles) = self._plan(batch.attention, UNSHARDED, inputs, buffer)
-        cos, sin = angles[: len(batch.cos)], angles[len(batch.cos) :]
+    @property
+    def groups(self) -> list[PagedAttention]:
+        return [self]
 
-        def store(layer: int, qkv: Tensor) -> Tensor:
-            rope = self.shape.kind(layer).rope
-            rotate_and_store(qkv, cos[rope], sin[rope], slots, self._layers[layer], self.shape)
-            return qkv
+    def allocate_static_inputs(self, tokens: int, max_sequence_pages: int) -> list[Tensor]:
+        """The buffers that CUDA graphs of up to that many tokens read their batches from."""
+        return [self.allocate_buffer(tokens, max_sequence_pages)]
 
-        attend = partial(self._attend, plan)
-        if len(batch.logits_indices) == len(batch.tokens):
-            return TritonForwardContext(tokens, store, lambda rows: rows, attend, attend)
-        logits_plan, (logits_indices,) = self._plan(
-            batch.logits_attention(), UNSHARDED, [batch.logits_indices]
-        )
-        attend_logits_rows = partial(self._attend, logits_plan)
-        return TritonForwardContext(
-            tokens, store, lambda rows: rows[logits_indices], attend, attend_logits_rows
-        )
+    def bind(self, batch: Batch, static_inputs: list[Tensor] | None = None) -> TritonForwardContext:
+        return self.bind_buffer(batch, static_inputs[0] if static_inputs else None)
 
     def shard_attention(self, metadata: AttentionMetadata, shard: KVShard) -> ShardAttention:
         shape, (plan, _) = self.shape, self._plan(metadata, shard, [])
@@ -104,9 +51,8 @@ class TritonKVCache:
         def attend(layer: int, queries: Tensor, gathered: list[Tensor] | None) -> AttentionState:
             out = torch.empty(len(queries), shape.heads, shape.head_size, device=self.device)
             lse = out.new_empty(len(queries), shape.heads, 1)
-            qkv = functional.pad(queries, (0, 2 * shape.kv_heads * shape.head_size))
-            kv = LayerKV.unstack(gathered) if gathered else self._layers[layer]
-            self._fill_partials(plan, layer, qkv, kv)
+            kv = LayerKV.unstack(by_page(gathered)) if gathered else self._layers[layer]
+            self._fill_partials(plan, layer, queries.contiguous(), kv)
             merge_partials(self._partials, plan.partial_starts, out, lse, shape)
             return AttentionState(out, lse)
 
@@ -117,52 +63,3 @@ class TritonKVCache:
 
     def prefault(self) -> bool:
         return False
-
-    def _plan(
-        self,
-        metadata: AttentionMetadata,
-        shard: KVShard,
-        other_inputs: list[np.ndarray],
-        buffer: Tensor | None = None,
-    ) -> tuple[_AttentionPlan, list[Tensor]]:
-        """Plan attention, and upload the plan in one copy with `other_inputs`, which are returned too."""
-        if self.library and buffer is None:
-            metadata, library_chunks, extra_partials = self.library.take_runs(metadata)
-        else:
-            library_chunks, extra_partials = [], np.zeros_like(metadata.query_lens)
-        planner = plan_cascade if self.shares_prefix_reads and shard == UNSHARDED else plan_split_k
-        plan = planner(metadata, self.shape.gqa_group, self._tiles, extra_partials)
-        if buffer is not None:
-            plan = plan.padded(*self._max_tasks(int(metadata.query_lens.sum())))
-        # The page tables go last, because only their size varies among a graph's batches.
-        plan_arrays = plan.decode_tasks, plan.prefill_tasks, plan.partial_starts, metadata.page_tables
-        *uploaded, decode_tasks, prefill_tasks, partial_starts, page_tables = upload(
-            [*other_inputs, *plan_arrays], self.device, buffer
-        )
-        launches = [
-            AttentionLaunch(tasks, page_tables, shard, tile, self.shape)
-            for tasks, tile in ((decode_tasks, self._tiles.decode), (prefill_tasks, self._tiles.prefill))
-            if len(tasks)
-        ]
-        return _AttentionPlan(launches, library_chunks, partial_starts, plan.partial_starts), uploaded
-
-    def _max_tasks(self, tokens: int) -> tuple[int, int]:
-        decode_tasks, prefill_tasks = max_tasks(tokens, self.shape.gqa_group, self._tiles)
-        if self.shares_prefix_reads:
-            prefill_tasks += max_prefix_tasks(tokens, self.shape.gqa_group, self._tiles)
-        return decode_tasks, prefill_tasks
-
-    def _attend(self, plan: _AttentionPlan, layer: int, qkv: Tensor, sinks: Tensor | None = None) -> Tensor:
-        if sinks is not None or self.shape.query_scale:
-            raise StartupError("The Triton kernels lack attention sinks and query scales. Use --device cpu.")
-        out = qkv.new_empty(len(qkv), self.shape.heads * self.shape.head_size)
-        self._fill_partials(plan, layer, qkv, self._layers[layer])
-        merge_partials(self._partials, plan.partial_starts, out, None, self.shape)
-        return out
-
-    def _fill_partials(self, plan: _AttentionPlan, layer: int, qkv: Tensor, kv: LayerKV) -> None:
-        for launch in plan.launches:
-            launch.run(qkv, kv, self._options[layer], self._partials)
-        for chunk in plan.library_chunks:
-            assert self.library
-            self.library.attend_runs(chunk, qkv, kv, self._partials, plan.host_partial_starts, self.shape)

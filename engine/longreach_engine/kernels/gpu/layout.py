@@ -5,27 +5,31 @@ Triton takes a NamedTuple as one argument. Its own tuple class hides any field n
 
 from typing import NamedTuple
 
+import torch
 import triton
+import triton.language as tl
 from torch import Tensor
+
+from longreach_engine.config import ModelShape
 
 _MIN_DOT_SIZE = 16  # `tl.dot` takes no shorter dimension
 
 
 class LayerKV(NamedTuple):
-    """One layer of the paged KV cache. A slot is page id * PAGE_SIZE + offset in the page.
+    """One layer of the paged KV cache. Each page is contiguous, and other layers may lie between two."""
 
-    Consecutive pages therefore form an ordinary tensor, which cuDNN or FlashAttention can read in place.
-    """
-
-    k_cache: Tensor  # [slots, KV heads, head size]
+    page_stride: tl.constexpr  # in elements
+    scales_page_stride: tl.constexpr
+    k_cache: Tensor  # [pages, PAGE_SIZE, KV heads, head size]
     v_cache: Tensor
-    k_scales: Tensor | None = None  # [slots, KV heads, 1] in float32, if the KV is int8
+    k_scales: Tensor | None = None  # [pages, PAGE_SIZE, KV heads, 1] in float32, if the KV is int8
     v_scales: Tensor | None = None
 
     @staticmethod
     def unstack(tensors: list[Tensor]) -> "LayerKV":
-        """From the result of `TensorPages.layer` or `TensorPages.gather_pages`."""
-        return LayerKV(*(half for tensor in tensors for half in tensor))
+        """From the result of `by_page` or `layer_views` in `tensor_pages.py`."""
+        strides = tl.constexpr(tensors[0].stride(1)), tl.constexpr(tensors[-1].stride(1))
+        return LayerKV(*strides, *(half for tensor in tensors for half in tensor))
 
 
 class Partials(NamedTuple):
@@ -33,6 +37,11 @@ class Partials(NamedTuple):
 
     out: Tensor  # [partials, heads, head size]
     lse: Tensor  # [partials, heads] the log-sum-exp of the scores, in base e as cuDNN and FlashAttention give
+
+    @staticmethod
+    def allocate(count: int, shape: ModelShape, device: torch.device) -> "Partials":
+        out = torch.empty(count, shape.heads, shape.head_size, device=device)
+        return Partials(out, torch.empty(count, shape.heads, device=device))
 
 
 def padded_head_size(head_size: int) -> int:

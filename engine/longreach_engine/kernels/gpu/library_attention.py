@@ -99,12 +99,13 @@ class AttentionLibrary:
         own_partials = slice(partial_starts[first], partial_starts[stop])
         outs, lses = (each[own_partials].unflatten(0, (chunk.num_tokens, -1)) for each in partials)
         queries = qkv[first:stop].unflatten(1, (-1, shape.head_size))[:, : shape.heads]
+        keys, values = kv.k_cache.flatten(0, 1), kv.v_cache.flatten(0, 1)  # views, in the uniform layout
         for tokens, padded_size in self._query_batches(chunk.num_tokens):
             count = tokens.stop - tokens.start
             padded = qkv.new_empty(padded_size, shape.heads, shape.head_size)
             padded[:count], padded[count:] = queries[tokens], 0
             for index, slots in enumerate(chunk.slot_ranges, start=-len(chunk.slot_ranges)):
-                out, lse = self.attend(padded, kv.k_cache[slots], kv.v_cache[slots], shape.softmax_scale)
+                out, lse = self.attend(padded, keys[slots], values[slots], shape.softmax_scale)
                 outs[tokens, index], lses[tokens, index] = out[:count], lse[:count]
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> tuple[Tensor, Tensor]:

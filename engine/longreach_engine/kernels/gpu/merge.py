@@ -4,6 +4,7 @@ partials        as in `layout.py`
 partial_starts  [tokens + 1]
 out             [tokens, heads, head size]
 lse             [tokens, heads], or None
+sinks           [heads], or None. A sink is one more partial, whose output is 0.
 """
 
 import triton
@@ -15,12 +16,13 @@ from longreach_engine.kernels.gpu.layout import Partials, padded_head_size
 
 EMPTY_LSE = tl.constexpr(-1e30)  # the log-sum-exp of no keys. It is finite, so that differences are not NaN.
 _SMALL_BATCH_TOKENS = 128
+_FULL_TILE_HEAD_SIZE = 256  # a larger head needs smaller tiles
 
 
 @triton.jit
 def _merge_partials(
-    partials: Partials, partial_starts: tl.tensor, out: tl.tensor, lse: tl.tensor, HEADS: tl.constexpr,
-    HEAD_SIZE: tl.constexpr, PADDED_HEAD_SIZE: tl.constexpr, TILE_PARTIALS: tl.constexpr,
+    partials: Partials, partial_starts: tl.tensor, out: tl.tensor, lse: tl.tensor, sinks: tl.tensor,
+    HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, PADDED_HEAD_SIZE: tl.constexpr, TILE_PARTIALS: tl.constexpr,
     TILE_HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0)
@@ -28,6 +30,8 @@ def _merge_partials(
     start, stop = tl.load(partial_starts + token), tl.load(partial_starts + token + 1)
     weighted = tl.zeros((TILE_HEADS, PADDED_HEAD_SIZE), tl.float32)
     max_lse, weight_sum = tl.full((TILE_HEADS,), EMPTY_LSE, tl.float32), tl.zeros((TILE_HEADS,), tl.float32)
+    if sinks is not None:
+        max_lse, weight_sum = tl.load(sinks + heads, heads < HEADS, 0.0), weight_sum + 1
     for first in range(start, stop, TILE_PARTIALS):
         partial = first + tl.arange(0, TILE_PARTIALS)[:, None]
         index, exists = partial * HEADS + heads[None, :], (partial < stop) & (heads[None, :] < HEADS)
@@ -45,11 +49,14 @@ def _merge_partials(
 
 
 def merge_partials(
-    partials: Partials, partial_starts: Tensor, out: Tensor, lse: Tensor | None, shape: ModelShape
-) -> None:
+    partials: Partials, partial_starts: Tensor, out: Tensor, lse: Tensor | None, shape: ModelShape,
+    sinks: Tensor | None = None,
+) -> None:  # fmt: skip
+    padded_size = padded_head_size(shape.head_size)
+    shrink = max(1, padded_size // _FULL_TILE_HEAD_SIZE)
     # Split-K gives each token of a small batch many partials, and each token of a large batch few.
-    tile_partials, tile_heads = (32, 1) if len(out) <= _SMALL_BATCH_TOKENS else (1, 16)
+    tile_partials, tile_heads = (32 // shrink, 1) if len(out) <= _SMALL_BATCH_TOKENS else (1, 16 // shrink)
     _merge_partials[len(out), triton.cdiv(shape.heads, tile_heads)](
-        partials, partial_starts, out, lse,
-        shape.heads, shape.head_size, padded_head_size(shape.head_size), tile_partials, tile_heads,
+        partials, partial_starts, out, lse, sinks,
+        shape.heads, shape.head_size, padded_size, tile_partials, tile_heads,
     )  # fmt: skip

@@ -5,7 +5,7 @@ expert, and cut into tiles that each belong to one expert.
 
     x              [tokens or assignments, K]
     weight         [experts, N, K]
-    scales         [experts, N], or None
+    scales, bias   [experts, N], or None
     sorted_ids     [assignments] in the order of their experts
     expert_starts  [experts + 1] where each expert's assignments begin in `sorted_ids`
     out            [assignments, N]
@@ -42,9 +42,10 @@ def _locate_tile(
 
 @triton.jit
 def _grouped_gemm(
-    x: tl.tensor, weight: tl.tensor, scales: tl.tensor, sorted_ids: tl.tensor, expert_starts: tl.tensor,
-    out: tl.tensor, ASSIGNMENTS_PER_ROW: tl.constexpr, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr,
-    N: tl.constexpr, K: tl.constexpr, TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
+    x: tl.tensor, weight: tl.tensor, scales: tl.tensor, bias: tl.tensor, sorted_ids: tl.tensor,
+    expert_starts: tl.tensor, out: tl.tensor, ASSIGNMENTS_PER_ROW: tl.constexpr, EXPERTS: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr, TILE_K: tl.constexpr,
 ) -> None:  # fmt: skip
     expert, first = _locate_tile(tl.program_id(0), expert_starts, EXPERTS, PADDED_EXPERTS, TILE_M)
     if expert >= EXPERTS:
@@ -54,6 +55,8 @@ def _grouped_gemm(
     assignments = tl.load(sorted_ids + indices, row_mask, 0)
     x_rows = x + assignments // ASSIGNMENTS_PER_ROW * K
     total = gemm_tile(x_rows, weight, scales, expert * N + columns, columns < N, K, TILE_K)
+    if bias is not None:
+        total += tl.load(bias + expert * N + columns, columns < N, 0.0)[None, :]
     mask = row_mask[:, None] & (columns[None, :] < N)
     tl.store(out + assignments[:, None] * N + columns[None, :], total, mask)
 
@@ -75,7 +78,7 @@ class ExpertAssignments:
         tile_m = _SMALL_TILE_M if assignments <= _SMALL_TILE_M * num_experts else _LARGE_TILE_M
         max_tiles = assignments // tile_m + min(num_experts, assignments)  # each may end in a partial tile
         _grouped_gemm[max_tiles, triton.cdiv(n, _TILE_N)](
-            x, experts.weight, experts.scales, self._sorted_ids, self._expert_starts, out,
+            x, experts.weight, experts.scales, experts.bias, self._sorted_ids, self._expert_starts, out,
             assignments // len(x), num_experts, triton.next_power_of_2(num_experts),
             n, k, tile_m, _TILE_N, _TILE_K_BYTES // x.itemsize,
         )  # fmt: skip

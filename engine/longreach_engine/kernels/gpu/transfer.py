@@ -10,6 +10,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 _ALIGNMENT = 16  # Triton compiles another variant of a kernel for a pointer that is less aligned
+_MAX_ARRAYS = 64  # in one upload
+
+
+def static_buffer(elements: int, device: torch.device) -> Tensor:
+    """A `buffer` for uploads of arrays that have that many 32-bit elements between them."""
+    return torch.empty(4 * elements + _MAX_ARRAYS * _ALIGNMENT, dtype=torch.uint8, device=device)
 
 
 def upload(arrays: list[NDArray[Any]], device: torch.device, buffer: Tensor | None = None) -> list[Tensor]:
