@@ -5,9 +5,10 @@ Device tensors are meta tensors, with shapes and strides but no data, that give 
 Triton's launches are replaced, and `FakeCUDA.events` records what was asked of the device.
 """
 
-from collections import Counter
+from collections import defaultdict
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
+from weakref import WeakSet
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -47,7 +48,7 @@ class _RecordOps(TorchDispatchMode):
         result = op(*args, **kwargs or {})
         is_free = op.is_view or "empty" in op.__name__ or "view" in op.__name__
         if not is_free and any(map(_is_on_gpu, tree_leaves(result))):
-            self._record("launch", op.__name__)
+            self._record("launch", op.overloadpacket.__name__)
             inputs = [leaf for leaf in tree_leaves(args) if torch.is_tensor(leaf) and leaf.ndim]
             is_blocking = not (kwargs or {}).get("non_blocking") and args[-1] is not True
             if is_blocking and not all(map(_is_on_gpu, inputs)):
@@ -56,25 +57,34 @@ class _RecordOps(TorchDispatchMode):
 
 
 class FakeCUDA(TorchFunctionMode):
-    """An event is a "launch" of a kernel or a copy, a graph's "replay", or a "sync" with the host."""
+    """An event is a "launch" of a kernel or a copy, a graph's "replay", or a "sync" with the host.
+
+    A `copy_` between the host and the device is also a "transfer", named "pinned" or "pageable".
+    """
 
     def __init__(self, monkeypatch):
         super().__init__()
         self.events, self.graphs, self._capturing = [], [], None
+        self._pinned = WeakSet()  # of storages
         monkeypatch.delenv("TRITON_INTERPRET")
         monkeypatch.setattr(backend, "choose_device", lambda config: "cuda")
         monkeypatch.setattr(KernelInterface, "__getitem__", lambda kernel, grid: self._launcher(kernel))
+        monkeypatch.setattr(
+            torch.distributed, "all_reduce", lambda *_, **__: self.record("launch", "all_reduce")
+        )
         for name, value in self._torch_cuda().items():
             monkeypatch.setattr(torch.cuda, name, value)
 
     def record(self, kind, name):
         (self._capturing.events if self._capturing else self.events).append((kind, name))
 
-    def take_counts(self):
-        """How many events of each kind there have been since the last call, outside captures."""
-        counts = Counter(kind for kind, _ in self.events)
+    def take_events(self):
+        """The names of the events since the last call, by kind, outside captures."""
+        by_kind = defaultdict(list)
+        for kind, name in self.events:
+            by_kind[kind].append(name)
         self.events.clear()
-        return counts
+        return by_kind
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name = function.__name__
@@ -82,7 +92,12 @@ class FakeCUDA(TorchFunctionMode):
             is_faked = function.__self__.__name__ in _PROPERTIES and _is_on_gpu(args[0])
             return _PROPERTIES[function.__self__.__name__] if is_faked else function(*args)
         args, kwargs = tree_map(_cuda_to_meta, (args, dict(kwargs or {})))
-        kwargs.pop("pin_memory", None)
+        if kwargs.pop("pin_memory", False):
+            tensor = function(*args, **kwargs)
+            self._pinned.add(tensor.untyped_storage())
+            return tensor
+        if name == "copy_" and _is_on_gpu(args[0]) != _is_on_gpu(args[1]):
+            self.record("transfer", "pinned" if self._is_pinned(args[_is_on_gpu(args[0])]) else "pageable")
         leaves = tree_leaves((args, kwargs))
         to_host = name == "to" and any(str(each) == "cpu" for each in leaves if not torch.is_tensor(each))
         into_host = name == "copy_" and not _is_on_gpu(args[0])
@@ -91,6 +106,9 @@ class FakeCUDA(TorchFunctionMode):
             return function(*map(_zeros_on_host, args), **kwargs)
         with _RecordOps(self.record):
             return function(*args, **kwargs)
+
+    def _is_pinned(self, tensor):
+        return any(0 <= tensor.data_ptr() - each.data_ptr() < each.nbytes() for each in self._pinned)
 
     def _launcher(self, kernel):
         def launch(*arguments, **options):
@@ -144,6 +162,7 @@ class FakeCUDA(TorchFunctionMode):
             "stream": lambda stream: nullcontext(),
             "current_stream": Stream,
             "synchronize": Event().synchronize,
+            "is_initialized": lambda: True,
             "empty_cache": lambda: None,
             "memory_reserved": lambda: 0,
             "mem_get_info": lambda: (_MEMORY, _MEMORY),

@@ -105,7 +105,7 @@ class GPUBackend:
         padding_page = capacity.pages  # one more than the scheduler knows of
         kv_cache = self._allocate_kv_cache(capacity.pages + 1, rotary_embedding)
         query_len = min(self.max_step_tokens, _AUTOTUNE_TOKENS)
-        library = fastest_library(kv_cache, self._usable_libraries(kv_cache), query_len, capacity.limit)
+        library = fastest_library(kv_cache, self.usable_libraries(kv_cache), query_len, capacity.limit)
         kv_cache.library = library
         if library:
             self.name, self.alignment = f"triton and {library.name}", library.min_query_size
@@ -117,7 +117,7 @@ class GPUBackend:
         kv_cache.pages.host_buffers.pinned &= self.fast_paths.pinned_pages
         return kv_cache
 
-    def _usable_libraries(self, kv_cache: TritonKVCache) -> list[AttentionLibrary]:
+    def usable_libraries(self, kv_cache: TritonKVCache) -> list[AttentionLibrary]:
         if not (self.fast_paths.attention_libraries and self._on_gpu):
             return []
         quantized_kv = kv_cache.pages.scales is not None

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from longreach_engine.config import FULL_ATTENTION, PAGE_SIZE, LayerKind, ModelShape
+from longreach_engine.config import FULL_ATTENTION, LayerKind, ModelShape
 from longreach_engine.model.config import ModelConfig
+from longreach_engine.startup.self_check.workload import WINDOW
 
 _MAX_WIDTH = 256  # of the hidden state, an MLP and an expert
 _MAX_VOCABULARY = 5000  # more than one tile of the sampling kernel
 _MAX_EXPERTS = 4
-_MAX_WINDOW = 6 * PAGE_SIZE  # so that a short prompt lies past the window, where the position rule applies
 _MAX_SLIDING_WINDOW = 100
 _NORM_GAIN = 1.4  # attention scores then spread widely enough that a wrong key changes the result
 
@@ -44,7 +44,7 @@ def tiny_config(model: ModelConfig, shape: ModelShape) -> ModelConfig:
         moe=moe,
         custom_softmax_scale=None,  # this and the other multipliers suit only trained weights
     )
-    ropes = [replace(rope, window=_MAX_WINDOW) for rope in model.rope_configs]
+    ropes = [replace(rope, window=WINDOW) for rope in model.rope_configs]
     return replace(model, shape=tiny_shape, rope_configs=ropes, embedding_scale=1.0, logit_scale=1.0)
 
 

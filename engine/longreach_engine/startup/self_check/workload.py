@@ -20,7 +20,7 @@ from longreach_engine.plan import PageStorage
 from longreach_engine.startup.model import LoadedModel
 
 STEP_TOKENS = 320  # too many for a CUDA graph, so a full step is eager
-LIMIT = 768
+WINDOW, LIMIT = 400, 800  # every prompt lies past the window, where the position rule applies
 _DOCUMENT_TOKENS = 444  # one reply on it crosses into a new page
 _LIBRARY_QUERIES, _LIBRARY_RUN_PAGES = 256, 4  # small enough that a chunk here goes to a library
 
@@ -47,7 +47,7 @@ def run_workload(core: EngineCore, model: LoadedModel, offloads: bool) -> dict[T
             (document + tokens(9), _SAMPLED),
             (document + tokens(30), replace(_SAMPLED, max_tokens=4, repetition_penalty=1.5)),
             (document + tokens(17), replace(_SAMPLED, max_tokens=5)),
-            (tokens(2 * STEP_TOKENS - 40), replace(_GREEDY, max_tokens=2)),
+            (document + tokens(STEP_TOKENS + 16), replace(_GREEDY, max_tokens=2)),
         ]
 
     # A prefill's chunks, first eager and then in a graph, and decodes whose context is split.
