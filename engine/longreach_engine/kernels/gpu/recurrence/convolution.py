@@ -31,9 +31,7 @@ def _convolve(
     ended = tl.load(ended_segments + rows, is_row, -1)
     # Most tiles of a prefill do neither.
     reads_state, writes_state = tl.min(offsets) < WIDTH - 1, tl.max(ended) >= 0
-    own_start = (first_record + sizes.heads) * sizes.key_size * sizes.value_size + tl.where(
-        is_channel, channels, 0
-    )
+    own_start = (first_record + sizes.heads) * sizes.key_size * sizes.value_size + channels
 
     total = tl.zeros((TILE_ROWS, sizes.padded_key_size), tl.float32) + tl.load(
         bias + channels, is_channel, 0.0

@@ -45,27 +45,30 @@ class States(NamedTuple):
 
 
 @triton.jit
+def _locate(states: States, table: tl.tensor, segment: tl.tensor, element: tl.tensor) -> tl.tuple:
+    """An element's page and its address."""
+    index = tl.minimum(element // states.page_elements, states.pages - 1)  # a masked one may lie past the end
+    page = tl.load(table + segment * states.pages + index)
+    # With a remainder here, Triton would lose the alignment that it needs for vector loads.
+    return page, states.pool + page.to(tl.int64) * states.page_stride + (element - index * states.page_elements)
+
+
+@triton.jit
 def load_state(
     states: States, segment: tl.tensor, start: tl.tensor, offsets: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
     """Of a segment's source, elements `start + offsets`, which must lie in the same page as `start`."""
-    page = tl.load(states.sources + segment * states.pages + start // states.page_elements)
-    first = states.pool + page.to(tl.int64) * states.page_stride + start % states.page_elements
+    page, first = _locate(states, states.sources, segment, start)
     return tl.load(first + offsets, mask & (page != _NO_STATE), 0.0)
 
 
 @triton.jit
 def store_state(
-    states: States,
-    segment: tl.tensor,
-    start: tl.tensor,
-    offsets: tl.tensor,
-    values: tl.tensor,
+    states: States, segment: tl.tensor, start: tl.tensor, offsets: tl.tensor, values: tl.tensor,
     mask: tl.tensor,
-) -> None:
+) -> None:  # fmt: skip
     """As `load_state`, to its target."""
-    page = tl.load(states.targets + segment * states.pages + start // states.page_elements)
-    first = states.pool + page.to(tl.int64) * states.page_stride + start % states.page_elements
+    _, first = _locate(states, states.targets, segment, start)
     tl.store(first + offsets, values, mask)
 
 
