@@ -26,6 +26,7 @@ from longreach_engine import EngineConfig, Sampling
 from longreach_engine.execution.backend import KVCapacity
 from longreach_engine.execution.gpu_backend import GPUBackend
 from longreach_engine.kernels.batch import AttentionMetadata
+from longreach_engine.kernels.gpu.tiles import GPUModel
 from longreach_engine.kernels.interface import KVShard
 from longreach_engine.model.checkpoint.config import read_model_config
 from longreach_engine.model.checkpoint.weights import FileWeights
@@ -56,7 +57,17 @@ CASES = [
     Case(80, "float16", 256, 2, "gemma3_text", "grouped", "int8", "none"),
     Case(90, "float16", 80, 7, "llama", "grouped", "int8", "fp8"),
     Case(89, "bfloat16", 128, 4, "llama", "dynamic-ntk", "auto", "none"),  # the tightest fit in shared memory
+    Case(90, "bfloat16", 256, 8, "qwen3_5_moe_text", "dynamic-ntk", "auto", "none"),
+    Case(89, "bfloat16", 128, 16, "nemotron_h", "none", "auto", "none"),
+    Case(89, "bfloat16", 256, 8, "gemma4_text", "dynamic-ntk", "auto", "none"),
+    Case(80, "bfloat16", 64, 8, "gpt_oss", "none", "int8", "none"),
 ]
+PUBLISHED_HEADS = {
+    "qwen3_5_moe_text": {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    "nemotron_h": {"ssm_state_size": 128, "mamba_head_dim": 64, "mamba_num_heads": 16},
+    "gemma4_text": {"global_head_dim": 512, "num_key_value_heads": 8},
+}
+CHUNKED_RECURRENCE = {"_prepare_tiles", "_scan_tiles"}
 SHARDED_CASE = CASES[1]
 SHARED_MEMORY = {80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # for 80, the least that any Ampere GPU has
 CAPACITY = KVCapacity(pages=100, limit=6400)
@@ -84,8 +95,10 @@ def test_kernels_compile_at_start_up_only_and_fit_shared_memory(compiled, case):
         "_merge_partials",
         "_sample",
     }
-    if case.family == "qwen3_moe":
+    if case.family not in ("llama", "gemma3_text"):
         expected.add("_grouped_gemm")
+    if case.family in ("qwen3_5_moe_text", "nemotron_h"):
+        expected |= {"_convolve", "_scan_rows", "_gated_norm", *CHUNKED_RECURRENCE}
     if case.quantization != "none":
         expected |= {"_quantized_gemm", "_quantize_rows"}
     if case.quantization == "int8":
@@ -94,6 +107,8 @@ def test_kernels_compile_at_start_up_only_and_fit_shared_memory(compiled, case):
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[case.capability]
     attention = [kernel for kernel in kernels if kernel["name"] == "_paged_attention"]
     assert all(kernel["tensor_cores"] and kernel["pipelined"] for kernel in attention)
+    assert all(kernel["tensor_cores"] for kernel in kernels if kernel["name"] in CHUNKED_RECURRENCE)
+    assert all(kernel["vector_loads"] for kernel in kernels if kernel["name"] == "_scan_rows")
 
 
 def test_one_variant_of_attention_serves_every_kv_shard(compiled):
@@ -121,6 +136,7 @@ class CompileOnly:
                 arguments[function.arg_names.index("sampled")].zero_()  # the tokens are used as indices
 
         triton.JITFunction.run = compile_only
+        GPUModel.of = lambda device: GPUModel(num_sms=4, is_hopper=self._target.arch == 90)
 
     def start(self, capability):
         self._target, self._seen = GPUTarget("cuda", capability, 32), set()
@@ -138,6 +154,7 @@ class CompileOnly:
                 "name": kernel.name,
                 "shared": kernel.metadata.shared,
                 "tensor_cores": "mma" in kernel.asm["ptx"],
+                "vector_loads": "ld.global.v4" in kernel.asm["ptx"],
                 "pipelined": bool(re.search(r"memdesc<[2-9]x\d+x\d+x", kernel.asm["ttgir"])),
             }
         )
@@ -152,13 +169,14 @@ def start_engine(case):
             num_attention_heads=2 * case.gqa_group,
             vocab_size=5001,
             hidden_size=112,
+            **PUBLISHED_HEADS.get(case.family, {}),
         )
         model, weights = read_model_config(folder), FileWeights([folder / "model.safetensors"])
         config = EngineConfig(name, max_step_tokens=400, max_running=40, kv_dtype=case.kv_dtype)
         backend = GPUBackend(config, model.shape, "cpu", case.dtype)
         decoder = load_decoder(WeightLoader(model, weights, backend.kernels, quantization=case.quantization))
     rotary_embedding = RotaryEmbedding(
-        model.rope_configs, Tiers(256, case.rule), case.head_size, CAPACITY.limit
+        model.rope_configs, Tiers(256, case.rule), model.shape.head_size, CAPACITY.limit
     )
     backend.profile_run(decoder, rotary_embedding)
     return backend.build_runner(decoder, rotary_embedding, CAPACITY)

@@ -10,7 +10,7 @@ from longreach_engine import EngineConfig, StartupError
 from longreach_engine.config import ModelShape
 from longreach_engine.execution.fast_paths import FastPaths
 from longreach_engine.execution.gpu_backend import GPUBackend
-from longreach_engine.kernels.gpu import kv_cache, w8a8
+from longreach_engine.kernels.gpu import paged_attention, w8a8
 from support.driving import TRITON_DEVICE, Driver
 from support.graphs import record_replays
 from support.models import assert_matches_transformers, token_ids, write_model
@@ -112,7 +112,7 @@ def test_short_and_mixed_steps_replay_graphs_and_match_eager_steps(tmp_path, mon
 
 def test_fast_paths_that_are_off_are_not_used(small, monkeypatch):
     monkeypatch.setattr(w8a8, "w8a8_gemm", None)
-    monkeypatch.setattr(kv_cache, "plan_cascade", None)
+    monkeypatch.setattr(paged_attention, "plan_cascade", None)
     off = FastPaths(**{field.name: False for field in fields(FastPaths)})
     driver = load_with(off, small, monkeypatch, quantize="int8")
     assert len(driver.run(token_ids(70), 2)) == 2

@@ -12,7 +12,7 @@ from longreach_engine.execution.cuda_graphs import _CapturedDecoder
 from longreach_engine.execution.fast_paths import ALL_FAST_PATHS, FastPaths
 from longreach_engine.execution.gpu_backend import GPUBackend
 from longreach_engine.execution.gpu_runner import GPURunner
-from longreach_engine.kernels.gpu import kv_cache, sampling, w8a8
+from longreach_engine.kernels.gpu import paged_attention, sampling, w8a8
 from longreach_engine.kernels.gpu.backend import TritonKernels
 from longreach_engine.kernels.gpu.library_attention import AttentionLibrary, attention_ops
 from longreach_engine.kernels.gpu.split_k import SplitKPlan, Task
@@ -87,8 +87,8 @@ def break_split_k(monkeypatch):
         skip_last_page(plan.decode_tasks)
         return plan
 
-    wrap(monkeypatch, kv_cache, "plan_split_k", change)
-    wrap(monkeypatch, kv_cache, "plan_cascade", change)
+    wrap(monkeypatch, paged_attention, "plan_split_k", change)
+    wrap(monkeypatch, paged_attention, "plan_cascade", change)
 
 
 def break_cascade(monkeypatch):
@@ -98,7 +98,7 @@ def break_cascade(monkeypatch):
         tasks.key_stop[on_prefix] -= 64
         return plan
 
-    wrap(monkeypatch, kv_cache, "plan_cascade", change)
+    wrap(monkeypatch, paged_attention, "plan_cascade", change)
 
 
 def break_graphs(monkeypatch):

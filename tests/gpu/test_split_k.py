@@ -9,12 +9,12 @@ from longreach_engine.config import PAGE_SIZE, ModelShape
 from longreach_engine.kernels.batch import AttentionMetadata
 from longreach_engine.kernels.gpu.shared_prefix import max_prefix_tasks, plan_cascade
 from longreach_engine.kernels.gpu.split_k import Task, max_partials, max_tasks, plan_split_k
-from longreach_engine.kernels.gpu.tiles import choose_tiles
+from longreach_engine.kernels.gpu.tiles import GPUModel, choose_tiles
 
 
 def h100_tiles(gqa_group, kv_heads):
     shape = ModelShape(1, 1, 1, gqa_group * kv_heads, kv_heads, 128, 1, True)
-    return choose_tiles(shape, dtype_size=2, num_sms=132)
+    return choose_tiles(shape, dtype_size=2, gpu=GPUModel(num_sms=132))
 
 
 def all_tasks(plan):

@@ -3,6 +3,7 @@
 The kernels read a batch's layout from device memory, so one graph serves any mix of decodes and prefill
 chunks with its number of tokens. A graph holds `Decoder.begin`, with its all-reduces. The last block and the
 LM head have a row for each of the logits wanted, so they are launched eagerly, while the graph runs.
+If many blocks at the end share KV, decodes get further graphs that hold those too.
 """
 
 from bisect import bisect_left
@@ -23,6 +24,7 @@ from longreach_engine.positions.rotary_embedding import RotaryEmbedding
 
 _CAPTURE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224)
 _MAX_MIXED_TOKENS = 256  # a larger step's arithmetic outlasts its launches
+_MAX_EAGER_BLOCKS = 2  # of a decode; the host would take longer to launch more than the graph takes to run
 
 
 @dataclass(frozen=True)
@@ -57,11 +59,16 @@ class StepGraphs:
         self._sizes = [*(size for size in _CAPTURE_SIZES if size < largest), largest]
         self.static_inputs = kv_cache.allocate_static_inputs(largest, max_sequence_pages)
         self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
-        self._decoders = {}
+        self._decoders, self._whole_decoders = {}, {}
         # The largest is captured first, so that the others fit in the memory that it leaves in the pool.
         for size in reversed(self._sizes):
             context = kv_cache.bind(build_batch([self._padding] * size, rotary_embedding), self.static_inputs)
             self._decoders[size] = _CapturedDecoder(**vars(decoder), replay=self._capture(decoder, context))
+            if len(decoder.blocks) - decoder.last_writer > _MAX_EAGER_BLOCKS:
+                whole = replace(decoder, last_writer=len(decoder.blocks))
+                self._whole_decoders[size] = _CapturedDecoder(
+                    **vars(whole), replay=self._capture(whole, context)
+                )
 
     def pad(self, plan: Plan) -> Plan:
         """Fill the plan up to a graph's size, if one holds it, with decodes that write to `padding_page`."""
@@ -77,7 +84,10 @@ class StepGraphs:
     def decoder_for(self, batch: Batch) -> Decoder[Tensor] | None:
         """The decoder that replays this batch's graph, if it has one."""
         tokens = len(batch.tokens)
-        return self._decoders.get(tokens) if self._holds(tokens, len(batch.attention.query_lens)) else None
+        if not self._holds(tokens, len(batch.attention.query_lens)):
+            return None
+        every_row = len(batch.logits_indices) == tokens
+        return (self._whole_decoders if every_row and self._whole_decoders else self._decoders).get(tokens)
 
     def _holds(self, tokens: int, chunks: int) -> bool:
         """Padding does not change this."""

@@ -181,11 +181,11 @@ def _load_rotated(
     return (rotated * scale).to(own.dtype)
 
 
-@triton.jit(do_not_specialize=["table", "shard"])
+@triton.jit(do_not_specialize=["qkv_heads", "table", "shard"])
 def _paged_attention(
-    qkv: tl.tensor, layer_kv: LayerKV, page_tables: tl.tensor, table: tl.tensor, tasks: tl.tensor,
-    shard: tl.tensor, partials: Partials, layer_options: AttentionOptions, sizes: _Sizes,
-    QKV_HEADS: tl.constexpr, GROUPED_BLOCKS: tl.constexpr,
+    qkv: tl.tensor, qkv_heads: tl.tensor, layer_kv: LayerKV, page_tables: tl.tensor, table: tl.tensor,
+    tasks: tl.tensor, shard: tl.tensor, partials: Partials, layer_options: AttentionOptions, sizes: _Sizes,
+    GROUPED_BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
     task, kv_head = _load_task(tasks + tl.program_id(0) * _TASK_COLUMNS), tl.program_id(1)
     if task.num_rows == 0:
@@ -194,7 +194,7 @@ def _paged_attention(
     tokens, heads = rows // sizes.gqa_group, kv_head * sizes.gqa_group + rows % sizes.gqa_group
     row_mask = rows < task.first_row + task.num_rows
     mask = row_mask[:, None] & (dims < sizes.head_size)
-    queries = qkv + (tokens * QKV_HEADS + heads)[:, None] * sizes.head_size
+    queries = qkv + (tokens * qkv_heads + heads)[:, None] * sizes.head_size
     positions = tokens + task.position_offset
     min_position = task.first_row // sizes.gqa_group + task.position_offset
     kv = _SequenceKV(layer_kv, kv_head, page_tables + task.table_offset * sizes.num_tables + table, shard)
@@ -262,7 +262,7 @@ class AttentionLaunch:
         """`options` comes from `as_kernel_argument`."""
         grouped_blocks = 0 if options.page_shifts is None else len(options.page_shifts)
         _paged_attention[self._grid](
-            qkv, kv, page_tables, table, self._tasks, self._shard, partials, options, self._sizes,
-            qkv.shape[1] // self._head_size, grouped_blocks,
+            qkv, qkv.shape[1] // self._head_size, kv, page_tables, table, self._tasks, self._shard, partials,
+            options, self._sizes, grouped_blocks,
             num_warps=self._tile.num_warps, num_stages=self._tile.num_stages,
         )  # fmt: skip

@@ -15,7 +15,7 @@ from longreach_engine.kernels.gpu.kv_cache import TritonKVCache
 from longreach_engine.kernels.gpu.moe import ExpertAssignments
 from longreach_engine.kernels.gpu.norm import rms_norm
 from longreach_engine.kernels.gpu.recurrence.layer import TritonRecurrence
-from longreach_engine.kernels.gpu.tiles import choose_tiles
+from longreach_engine.kernels.gpu.tiles import GPUModel, choose_tiles
 from longreach_engine.kernels.interface import (
     Activation,
     LinearWeights,
@@ -30,8 +30,6 @@ from longreach_engine.kernels.tensor_pages import TensorPages, TensorPool
 from longreach_engine.layout import kv_layout
 from longreach_engine.moe_config import MoEConfig
 from longreach_engine.positions.grouped import GroupedPositions
-
-_INTERPRETER_SMS = 4  # few enough to be quick, and enough that split-K happens
 
 GPUKVCache: TypeAlias = TritonKVCache | TritonHybridKVCache
 
@@ -51,11 +49,7 @@ class TritonKernels(TorchLayers):
         super().__init__(dtype, device)
         self._shape, self._max_batch_tokens, self._quantized_kv = shape, max_batch_tokens, quantized_kv
         self._native_8bit = native_8bit
-        on_gpu = device.type == "cuda"
-        num_sms = (
-            torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else _INTERPRETER_SMS
-        )
-        self._choose_tiles = partial(choose_tiles, dtype_size=dtype.itemsize, num_sms=num_sms)
+        self._choose_tiles = partial(choose_tiles, dtype_size=dtype.itemsize, gpu=GPUModel.of(device))
 
     def gated_linear(
         self, gate: LinearWeights | None, up: LinearWeights, norm: NormWeights | None, activation: Activation

@@ -21,6 +21,7 @@ from longreach_engine.core import EngineCore
 from longreach_engine.errors import StartupError
 from longreach_engine.execution.backend import Backend
 from longreach_engine.execution.fast_paths import FastPaths
+from longreach_engine.layout import kv_layout
 from longreach_engine.messages import MAX_LOGPROBS, Logprobs, Sampling
 from longreach_engine.model.config import ModelConfig
 from longreach_engine.startup.backend import choose_backend, reference_backend
@@ -46,6 +47,9 @@ class Comparison:
     def __init__(self, config: EngineConfig, folder: Path, model: ModelConfig) -> None:
         self._folder, self._model = folder, model
         self._offloads = bool(config.host_cache or config.cache_dir)
+        layout = kv_layout(model.shape, torch.float32.itemsize, quantized=False)
+        groups = [*layout.attention, layout.state] if layout.state else layout.attention
+        pages = 4 * pages_for(LIMIT) * sum(group.pages for group in groups)
         self._config = replace(
             config,
             adapter=None,
@@ -53,7 +57,7 @@ class Comparison:
             context_parallel=1,
             tensor_parallel=1,
             max_context=LIMIT,
-            kv_memory=4 * pages_for(LIMIT) * model.shape.page_bytes(torch.float32.itemsize, quantized=False),
+            kv_memory=pages * layout.page_bytes,
             host_cache=None,
             cache_dir=None,
             cache_size=None,

@@ -105,6 +105,8 @@ def _libraries_that_run(model: LoadedModel) -> list[AttentionLibrary]:
     backend, runner, shape = model.backend, model.runner, model.shape
     if not (isinstance(backend, GPUBackend) and isinstance(runner, GPURunner)):
         return []
+    if not isinstance(runner.kv_cache, TritonKVCache):
+        return []
     kv = torch.zeros_like(runner.kv_cache.pages.kv[0, 0, : _LIBRARY_RUN_PAGES * PAGE_SIZE])
     queries = kv.new_zeros(_LIBRARY_QUERIES, shape.heads, shape.head_size)
     libraries = []

@@ -29,6 +29,8 @@ from longreach_engine.kernels.gpu.recurrence.plan import TILE_ROWS, RecurrencePl
 
 _TILE_COLUMNS = 32
 _TILE_ROWS = tl.constexpr(TILE_ROWS)
+# For float32 inputs. "ieee" runs off the tensor cores, where these tiles spill and take minutes to compile.
+_PRECISION = tl.constexpr("tf32x3")
 _DOUBLINGS = tl.constexpr(TILE_ROWS.bit_length() - 1)
 
 
@@ -90,12 +92,16 @@ def _prepare_tiles(
     decays = tl.exp(tl.where(j <= i, log_decay[:, None] - log_decay[None, :], -float("inf")))
     elements = index[:, None] * _TILE_ROWS + j
     tl.store(
-        prepared.scores + elements, decays * tl.dot(q, tl.trans(k), input_precision="ieee"), is_row[:, None]
+        prepared.scores + elements,
+        decays * tl.dot(q, tl.trans(k), input_precision=_PRECISION),
+        is_row[:, None],
     )
     if sizes.delta_rule:
-        overlaps = beta[:, None] * decays * tl.dot(k, tl.trans(k), input_precision="ieee")
+        overlaps = beta[:, None] * decays * tl.dot(k, tl.trans(k), input_precision=_PRECISION)
         # TF32 has as many digits as the 16-bit types that the result is rounded to.
-        inverse = _invert_unit_lower(tl.where(j < i, overlaps, 0.0), "ieee" if k.dtype.is_fp32() else "tf32")
+        inverse = _invert_unit_lower(
+            tl.where(j < i, overlaps, 0.0), _PRECISION if k.dtype.is_fp32() else "tf32"
+        )
         tl.store(prepared.inverses + elements, inverse, is_row[:, None])
 
 
@@ -128,21 +134,21 @@ def _scan_tiles(
 
             u = _load_rows(qkv + v_column + columns, rows, is_row, sizes.channels, is_column).to(tl.float32)
             if sizes.delta_rule:
-                u -= tl.exp(log_decay) * tl.dot(k, rounded, input_precision="ieee")
+                u -= tl.exp(log_decay) * tl.dot(k, rounded, input_precision=_PRECISION)
             u *= tl.load(prepared.betas + index, is_row, 0.0)[:, None]
             if sizes.delta_rule:
                 inverse = _load_rows(prepared.inverses + offsets, index, is_row, _TILE_ROWS, offsets >= 0)
-                u = tl.dot(inverse, u.to(k.dtype), input_precision="ieee")
+                u = tl.dot(inverse, u.to(k.dtype), input_precision=_PRECISION)
 
             q = _load_rows(qkv + q_column + dims, rows, is_row, sizes.channels, is_dim)
-            out = tl.exp(log_decay) * tl.dot(q, rounded, input_precision="ieee")
+            out = tl.exp(log_decay) * tl.dot(q, rounded, input_precision=_PRECISION)
             scores = _load_rows(prepared.scores + offsets, index, is_row, _TILE_ROWS, offsets >= 0)
-            out = tl.dot(scores, u.to(k.dtype), out, input_precision="ieee")
+            out = tl.dot(scores, u.to(k.dtype), out, input_precision=_PRECISION)
             target = mixed + (rows[:, None] * sizes.heads + head) * sizes.value_size + columns
             tl.store(target, out, is_row[:, None] & is_column)
 
             decayed = (u * tl.exp(last_log_decay - log_decay)).to(k.dtype)
-            matrix = tl.dot(tl.trans(k), decayed, matrix * tl.exp(last_log_decay), input_precision="ieee")
+            matrix = tl.dot(tl.trans(k), decayed, matrix * tl.exp(last_log_decay), input_precision=_PRECISION)
         store_state(states, segment, record, elements, matrix, mask)
 
 

@@ -50,7 +50,9 @@ def _locate(states: States, table: tl.tensor, segment: tl.tensor, element: tl.te
     index = tl.minimum(element // states.page_elements, states.pages - 1)  # a masked one may lie past the end
     page = tl.load(table + segment * states.pages + index)
     # With a remainder here, Triton would lose the alignment that it needs for vector loads.
-    return page, states.pool + page.to(tl.int64) * states.page_stride + (element - index * states.page_elements)
+    return page, states.pool + page.to(tl.int64) * states.page_stride + (
+        element - index * states.page_elements
+    )
 
 
 @triton.jit
