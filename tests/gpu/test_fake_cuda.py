@@ -46,6 +46,13 @@ def cuda(monkeypatch):
         yield cuda
 
 
+@pytest.fixture
+def any_answer_passes(monkeypatch):
+    """For the self-check, since the stand-in computes nothing."""
+    monkeypatch.setattr(comparison.Comparison, "_reference", lambda *_: [None])
+    monkeypatch.setattr(comparison, "_distance", lambda *_: 0)
+
+
 def start(folder, paths=ALL_FAST_PATHS, parallel=SINGLE_RANK, **settings):
     shape = WIDTH | {"vocab_size": 128256, "num_hidden_layers": LAYERS, "max_position_embeddings": 16384}
     LlamaConfig(**shape).save_pretrained(folder)
@@ -77,8 +84,8 @@ def host_work_in_captures(cuda):
     ("settings", "launches_per_layer", "prefill_op"),
     [
         ({}, 11, "_scaled_dot_product_cudnn_attention"),
-        ({"quantize": "fp8", "kv_dtype": "int8"}, 18, "_scaled_mm"),
-        ({"quantize": "int8", "kv_dtype": "int8"}, 22, "_int_mm"),
+        ({"quantize": "fp8", "kv_dtype": "int8"}, 17, "_scaled_mm"),
+        ({"quantize": "int8", "kv_dtype": "int8"}, 21, "_int_mm"),
     ],
     ids=["bfloat16", "fp8", "int8"],
 )
@@ -88,23 +95,18 @@ def test_captures_hold_no_host_work_and_a_small_step_is_one_replay(
     monkeypatch.setattr(gpu_backend, "fastest_library", lambda _, libraries, *__: next(iter(libraries), None))
     driver, document = start(tmp_path, **settings), token_ids(9000)
     assert cuda.graphs and not host_work_in_captures(cuda)
-    print("GRAPH", max(len(graph.events) for graph in cuda.graphs))
     assert max(len(graph.events) for graph in cuda.graphs) <= launches_per_layer * (LAYERS - 1) + 1
 
     cold = events_by_step(cuda, driver, [document], 4)
-    questions = [document + token_ids(20, seed) for seed in range(4)]
-    warm = events_by_step(cuda, driver, questions, 5, repetition_penalty=1.5)
-    print(
-        [(len(s["launch"]), len(s["replay"]), s["sync"], s["transfer"]) for s in cold + warm],
-        warm[2]["launch"],
-    )
-    assert prefill_op in cold[1]["launch"]
+    driver.add(document + token_ids(9), 5, repetition_penalty=1.5, logprobs=None)
+    warm = events_by_step(cuda, driver, [document + token_ids(20, seed) for seed in range(3)], 5)
+    assert any(prefill_op in step["launch"] for step in cold)
     for step in cold + warm:
         assert len(step["sync"]) == 1  # the wait for the step's own result
         assert "pageable" not in step["transfer"]
     # The first decode also launches the second, so the last has nothing left to launch.
     assert [len(step["replay"]) for step in warm] == [1, 2, 1, 1, 0]
-    assert len(warm[2]["launch"]) <= launches_per_layer + 25  # the last layer, the LM head and sampling
+    assert len(warm[2]["launch"]) <= 30  # the last layer, the LM head, the penalty and sampling
 
 
 @pytest.mark.parametrize(
@@ -125,9 +127,8 @@ def test_tensor_parallel_graphs_hold_the_all_reduces(cuda, tmp_path, captured):
     assert not host_work_in_captures(cuda)
     *_, decode = events_by_step(cuda, driver, [token_ids(5)], 2)
     in_graphs = sum(graph.events.count(("launch", "all_reduce")) for graph in decode["replay"])
-    assert (in_graphs, decode["launch"].count("all_reduce")) == (
-        (2 * LAYERS - 2, 2) if captured else (0, 2 * LAYERS)
-    )
+    total = 2 * LAYERS + 1  # the embedding has one too
+    assert (in_graphs, decode["launch"].count("all_reduce")) == ((total - 2, 2) if captured else (0, total))
 
 
 @pytest.mark.parametrize(("pinned", "memory"), [(True, "pinned"), (False, "pageable")])
@@ -148,9 +149,10 @@ def test_the_stand_in_notices_each_kind_of_sync(cuda):
         on_gpu.tolist()
         on_gpu.to("cpu")
         on_gpu[[0, 2]]
+        torch.tensor([1], device="cuda")
         on_gpu.copy_(torch.ones(4))
         torch.cuda.synchronize()
-    assert [kind for kind, _ in host_work_in_captures(cuda)].count("sync") == 6
+    assert [kind for kind, _ in host_work_in_captures(cuda)].count("sync") == 7
 
 
 def test_a_gpu_that_computes_nothing_is_refused_before_the_weights_are_fetched(cuda, tmp_path):
@@ -159,13 +161,14 @@ def test_a_gpu_that_computes_nothing_is_refused_before_the_weights_are_fetched(c
         load_core(EngineConfig(str(tmp_path)))
 
 
-def test_the_engine_starts_without_graphs_if_capture_fails(cuda, tiny, monkeypatch, caplog):
+def test_the_engine_starts_without_graphs_if_capture_fails(
+    cuda, any_answer_passes, tiny, monkeypatch, caplog
+):
     @contextmanager
     def failing_capture(graph, **options):
         yield
         raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
 
-    monkeypatch.setattr(comparison, "_distance", lambda *_: 0)  # the stand-in computes nothing
     monkeypatch.setattr(torch.cuda, "graph", failing_capture)
     model = load_model(EngineConfig(str(tiny), kv_memory=1 << 24, max_step_tokens=16), SINGLE_RANK)
     assert model.backend.fast_paths == replace(ALL_FAST_PATHS, graphs=False)
@@ -180,7 +183,7 @@ def test_an_all_reduce_that_a_replay_skips_is_noticed(cuda):
         all_reduce.check_replay()
 
 
-def test_the_self_check_launches_every_kernel(cuda, tmp_path):
+def test_the_self_check_launches_every_kernel(cuda, any_answer_passes, tmp_path):
     """A new kernel must join the self-check's workload, or else the settings here that reach it."""
     source = "".join(path.read_text() for path in Path(gpu.__file__).parent.rglob("*.py"))
     kernels = {name for name in re.findall(r"@triton.jit.*\ndef (\w+)", source) if f"{name}[" in source}

@@ -1,4 +1,4 @@
-"""The engine in bfloat16, its default on a GPU. The interpreter multiplies that wrongly, so it takes float16."""
+"""The engine in bfloat16, its default on a GPU. The interpreter can run only float16."""
 
 import pytest
 import torch

@@ -170,7 +170,6 @@ def test_a_wrong_path_exceeds_even_the_tolerance_of_bfloat16_and_8_bits(folder, 
     fault, settings = FAULTS[path]
     fault(monkeypatch)
     found, allowed = comparison_for(folder, **{"kv_dtype": "int8"} | settings).measure(ALL_FAST_PATHS)
-    print(path, found, allowed)
     assert found > allowed
 
 

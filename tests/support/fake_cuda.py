@@ -5,11 +5,13 @@ Device tensors are meta tensors, with shapes and strides but no data, that give 
 Triton's launches are replaced, and `FakeCUDA.events` records what was asked of the device.
 """
 
+import gc
 from collections import defaultdict
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from weakref import WeakSet
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -18,9 +20,10 @@ from triton.runtime.jit import KernelInterface
 
 import longreach_engine.execution.gpu_backend  # noqa: F401  (its kernels must see TRITON_INTERPRET)
 from longreach_engine.startup import backend
+from longreach_engine.system.process_groups import ProcessGroup
 
 _MEMORY = 80 << 30
-_READS = {"item", "tolist", "numpy", "cpu", "equal", "__bool__", "__int__", "__float__", "__index__"}
+_READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__"}
 _PROPERTIES = {"device": torch.device("cuda", 0), "is_cuda": True}
 
 
@@ -35,6 +38,14 @@ def _cuda_to_meta(value):
 
 def _zeros_on_host(value):
     return torch.zeros(value.shape, dtype=value.dtype) if _is_on_gpu(value) else value
+
+
+def _uploads_python_data(name, args):
+    """On a GPU these make a blocking copy. For a meta tensor they run no op at all."""
+    if name in ("__getitem__", "__setitem__"):
+        indices = args[1] if isinstance(args[1], tuple) else [args[1]]
+        return any(isinstance(index, list | np.ndarray) for index in indices)
+    return name == "new_tensor" or (name in ("tensor", "as_tensor") and not torch.is_tensor(args[0]))
 
 
 class _RecordOps(TorchDispatchMode):
@@ -72,6 +83,8 @@ class FakeCUDA(TorchFunctionMode):
         monkeypatch.setattr(
             torch.distributed, "all_reduce", lambda *_, **__: self.record("launch", "all_reduce")
         )
+        monkeypatch.setattr(ProcessGroup, "send_recv", lambda *_: lambda: None)
+        monkeypatch.setattr(gc, "collect", lambda: 0)  # it is slow, and there is no memory to free
         for name, value in self._torch_cuda().items():
             monkeypatch.setattr(torch.cuda, name, value)
 
@@ -91,6 +104,11 @@ class FakeCUDA(TorchFunctionMode):
         if name == "__get__":
             is_faked = function.__self__.__name__ in _PROPERTIES and _is_on_gpu(args[0])
             return _PROPERTIES[function.__self__.__name__] if is_faked else function(*args)
+        if function is torch.device:
+            return function(*args, **kwargs or {})
+        if name == "equal" and _is_on_gpu(args[0]):
+            self.record("sync", name)
+            return False  # two tables of zeros would take seconds to compare
         args, kwargs = tree_map(_cuda_to_meta, (args, dict(kwargs or {})))
         if kwargs.pop("pin_memory", False):
             tensor = function(*args, **kwargs)
@@ -105,7 +123,10 @@ class FakeCUDA(TorchFunctionMode):
             self.record("launch" if kwargs.get("non_blocking") else "sync", name)
             return function(*map(_zeros_on_host, args), **kwargs)
         with _RecordOps(self.record):
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+        if _uploads_python_data(name, args) and any(map(_is_on_gpu, [*leaves, result])):
+            self.record("sync", name)
+        return result
 
     def _is_pinned(self, tensor):
         return any(0 <= tensor.data_ptr() - each.data_ptr() < each.nbytes() for each in self._pinned)

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
-KNOWN_VERSIONS = ("3.6.", "3.7.")
+KNOWN_VERSIONS = ("3.6.", "3.7.", "3.8.")
 
 
 def speed_up():

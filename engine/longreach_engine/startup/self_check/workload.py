@@ -24,7 +24,7 @@ WINDOW, LIMIT = 400, 800  # every prompt lies past the window, where the positio
 _DOCUMENT_TOKENS = 444  # one reply on it crosses into a new page
 _LIBRARY_QUERIES, _LIBRARY_RUN_PAGES = 256, 4  # small enough that a chunk here goes to a library
 
-_GREEDY = Sampling(6, temperature=0, ignore_eos=True, logprobs=MAX_LOGPROBS)
+_GREEDY = Sampling(7, temperature=0, ignore_eos=True, logprobs=MAX_LOGPROBS)
 _SAMPLED = replace(_GREEDY, temperature=1, top_k=5, top_p=0.9, seed=0)
 
 Tokens = tuple[int, ...]
@@ -42,13 +42,14 @@ def run_workload(core: EngineCore, model: LoadedModel, offloads: bool) -> dict[T
 
     def questions() -> list[Job]:
         """Decodes on a shared prefix: beside a prefill in an eager step and in a graph, and then alone."""
-        return [
+        short = [
             (document + tokens(2), _GREEDY),
             (document + tokens(9), _SAMPLED),
             (document + tokens(30), replace(_SAMPLED, max_tokens=4, repetition_penalty=1.5)),
-            (document + tokens(17), replace(_SAMPLED, max_tokens=5)),
-            (document + tokens(STEP_TOKENS + 16), replace(_GREEDY, max_tokens=2)),
+            (document + tokens(17), replace(_SAMPLED, max_tokens=6)),
         ]
+        fills_a_step, one_token = document + tokens(STEP_TOKENS - len(short)), replace(_GREEDY, max_tokens=1)
+        return [*short, (fills_a_step, one_token), (fills_a_step + tokens(20), one_token)]
 
     # A prefill's chunks, first eager and then in a graph, and decodes whose context is split.
     logprobs = _logprobs_by_context(core, [(document, _GREEDY)])
