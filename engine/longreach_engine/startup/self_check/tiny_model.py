@@ -45,7 +45,9 @@ def tiny_config(model: ModelConfig, shape: ModelShape) -> ModelConfig:
         custom_softmax_scale=None,  # this and the other multipliers suit only trained weights
     )
     ropes = [replace(rope, window=WINDOW) for rope in model.rope_configs]
-    return replace(model, shape=tiny_shape, rope_configs=ropes, embedding_scale=1.0, logit_scale=1.0)
+    return replace(
+        model, shape=tiny_shape, rope_configs=ropes, embedding_scale=1.0, logit_scale=1.0, norm_epsilon=1e-6
+    )
 
 
 def _shorten(kind: LayerKind) -> LayerKind:
