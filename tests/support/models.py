@@ -102,9 +102,16 @@ FAMILIES = {  # each with what sets it apart turned on
         "rope_parameters": YARN | {"truncate": False},
     },
 }
-RECURRENT_FAMILIES = ["qwen3_5_text", "qwen3_5_moe_text", "nemotron_h"]
+# Factors for some tensors. Without them, rounding to bfloat16 moves transformers' own logprobs by up to 2:
+# it changes the choice between nearly tied experts, and Gemma 4 leaves the scale of its scores to `k_norm`.
+RESCALED = {
+    "qwen3_5_moe_text": {"experts.down_proj": 0.15},
+    "nemotron_h": {"experts.down_proj": 0.15},
+    "gpt_oss": {"experts.down_proj": 0.4, "experts.down_proj_bias": 0.4},
+    "gemma4_text": {"k_norm.weight": 0.25, "router.scale": 30, "post_feedforward_layernorm_2.weight": 0.2},
+}
 # Their layers have tensors of different shapes, by `layer_types`.
-UNEVEN_FAMILIES = [*RECURRENT_FAMILIES, "gemma4_text"]
+UNEVEN_FAMILIES = ["qwen3_5_text", "qwen3_5_moe_text", "nemotron_h", "gemma4_text"]
 # For a test that is quick on the other families.
 EACH_FAMILY = [
     pytest.param(
@@ -178,12 +185,7 @@ def write_model(folder, max_shard_size="1GB", family="llama", **overrides):
             tensor += 0.2 * torch.randn_like(tensor)
         elif name.endswith("A_log"):  # or else a state is forgotten within a token or two
             tensor -= 4
-        # Gemma 4 does not scale its scores, and normalizes its experts' sum. Without these two, rounding to
-        # bfloat16 moves transformers' own logprobs by over 2.
-        elif family == "gemma4_text" and name.endswith("k_norm.weight"):
-            tensor *= 0.25
-        elif name.endswith("router.scale"):
-            tensor *= 30
+        tensor *= next((factor for end, factor in RESCALED.get(family, {}).items() if name.endswith(end)), 1)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     return write_tokenizer(folder)
 

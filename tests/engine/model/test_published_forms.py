@@ -4,10 +4,11 @@ import json
 import logging
 from array import array
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from longreach_engine import StartupError
 from longreach_engine.tuning.recipe import Recipe
@@ -59,6 +60,12 @@ def write_multimodal(folder, model_type, family, settings):
     return whole
 
 
+@torch.inference_mode()
+def assert_same_logprobs(output, network, prompt):
+    expected = network(torch.tensor([prompt])).logits[0, -1].log_softmax(-1)
+    assert max(abs(logprob - expected[token]) for token, logprob in output.logprobs.top) < 1e-3
+
+
 def add_tensors(folder, more):
     path = folder / "model.safetensors"
     save_file(load_file(path) | more, folder / "next", {"format": "pt"})
@@ -80,9 +87,7 @@ def test_a_multimodal_checkpoint_serves_its_text_model(
     ]
     assert driver.core.info.eos_tokens == {END_OF_TURN, 7, 8, 9}
     (output,) = driver.run(prompt, 1)
-    with torch.inference_mode():
-        expected = whole(torch.tensor([prompt])).logits[0, -1].log_softmax(-1)
-    assert max(abs(logprob - expected[token]) for token, logprob in output.logprobs.top) < 1e-3
+    assert_same_logprobs(output, whole, prompt)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -144,6 +149,24 @@ def test_the_makers_spellings_and_spare_tensors_load_with_no_warning(tmp_path, c
         each for each in caplog.records if each.levelno >= logging.WARNING and "longreach" in each.name
     ]
     assert_matches_transformers(tmp_path, token_ids(90), outputs)
+
+
+@pytest.mark.parametrize(
+    ("family", "modules"),
+    [
+        ("gpt_oss", ["q_proj", "v_proj", "o_proj"]),
+        ("nemotron_h", ["in_proj", "k_proj"]),
+        ("qwen3_5_text", "all-linear"),
+        ("gemma4_text", "all-linear"),
+    ],
+)
+def test_a_peft_adapter_gives_the_logits_of_peft(tmp_path, family, modules):
+    model, prompt = write_model(tmp_path / "model", family=family), token_ids(40)
+    lora = peft.LoraConfig(r=2, lora_alpha=2, target_modules=modules, init_lora_weights=False)
+    adapted = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(model), lora)
+    adapted.save_pretrained(tmp_path)
+    (output,) = Driver.load(model, adapter=str(tmp_path)).run(prompt, 1)
+    assert_same_logprobs(output, adapted, prompt)
 
 
 def test_nemotron_is_read_under_its_makers_tensor_names(tmp_path):
