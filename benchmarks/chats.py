@@ -24,7 +24,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.in_process import serving_in_process
 from support.models import write_model
 
-Json = dict[str, Any]
+type Json = dict[str, Any]
 
 TEXT = "\n".join(topics.values())
 TOKENIZER_FILES = ["tokenizer*.json", "special_tokens_map.json", "chat_template.jinja"]

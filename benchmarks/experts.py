@@ -87,8 +87,9 @@ def main() -> None:
             runs.append((_seconds(layer, inputs), dense_seconds, _seconds(_read_all, words[None])))
         seconds, dense_seconds, stream_seconds = np.min(runs, axis=0)
         rate, flops = read / seconds, 6 * rows * chosen * hidden * size / seconds
+        bandwidth = _STREAMED_BYTES / stream_seconds
         print(
-            f"{rows:4} {seconds * 1e3:7.2f} {rate / 1e9:5.1f} {rate * stream_seconds / _STREAMED_BYTES:13.0%} "
+            f"{rows:4} {seconds * 1e3:7.2f} {rate / 1e9:5.1f} {rate / bandwidth:13.0%} "
             f"{flops / 1e9:8.0f} {dense_seconds / seconds:9.0%}"
         )
 

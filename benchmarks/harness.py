@@ -21,7 +21,7 @@ COMMAND = str(Path(sys.executable).with_name("longreach"))
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
-Json = dict[str, Any]
+type Json = dict[str, Any]
 
 
 class Server(NamedTuple):

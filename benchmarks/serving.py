@@ -20,8 +20,8 @@ from typing import Any, Literal, NamedTuple
 import httpx
 from httpx_sse import EventSource, aconnect_sse
 
-Json = dict[str, Any]
-Unit = Literal["s", "tok/s"]
+type Json = dict[str, Any]
+type Unit = Literal["s", "tok/s"]
 
 LOAD_PROMPT_TOKENS = 7680
 
@@ -76,7 +76,7 @@ class Client:
         return output_tokens / response.elapsed.total_seconds()
 
 
-Workload = Callable[[Client], AsyncIterator[Measurement]]
+type Workload = Callable[[Client], AsyncIterator[Measurement]]
 
 
 async def at_length(length: int, client: Client) -> AsyncIterator[Measurement]:

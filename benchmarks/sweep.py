@@ -20,7 +20,7 @@ from longreach_engine import Engine, EngineConfig, Sampling
 SCALES = 1, 10, 100
 CHARACTERS_PER_TOKEN = 4
 
-Call = Callable[[], object]
+type Call = Callable[[], object]
 
 
 def print_row(name: str, base_size: int, prepare: Callable[[int], Call]) -> None:

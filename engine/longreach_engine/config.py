@@ -20,7 +20,7 @@ DType = Literal["auto", "bfloat16", "float16", "float32"]
 KernelChoice = Literal["auto", "numba", "triton", "reference"]
 KVType = Literal["auto", "int8"]
 Quantization = Literal["none", "int8", "fp8"]
-MixerKind = Literal["attention", "recurrent", "none"]
+type MixerKind = Literal["attention", "recurrent", "none"]
 Speculation = Literal["lookup", "none"]
 RopeChoice = Literal["dynamic-ntk", "dynamic-yarn", "grouped", "ntk", "yarn", "linear", "none"]
 

@@ -10,6 +10,7 @@ page is as large as the first group's entry, and the other groups pack what they
 from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import batched
 
 from longreach_engine.config import FULL_ATTENTION, PAGE_SIZE, ModelShape, RecurrentShape, pages_for
 
@@ -110,7 +111,7 @@ def kv_layout(shape: ModelShape, dtype_size: int, quantized: bool) -> KVLayout:
     groups = []
     for layers, size in zip(kinds, sizes, strict=True):
         per_page = page_bytes // size
-        by_page = tuple(tuple(layers[first : first + per_page]) for first in range(0, len(layers), per_page))
+        by_page = tuple(batched(layers, per_page))
         groups.append(AttentionGroup(shape.kind(layers[0]).sliding_window, by_page, size))
     state = _state_group(shape, shape.recurrent, page_bytes) if shape.recurrent else None
     return KVLayout(page_bytes, tuple(groups), state, is_uniform)

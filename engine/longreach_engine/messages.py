@@ -15,7 +15,7 @@ MAX_LOGPROBS = 20
 MAX_KEEP_SECONDS = 24 * 3600
 HEARTBEAT_SECONDS = 1
 
-FinishReason = Literal["stop", "length"]
+type FinishReason = Literal["stop", "length"]
 MissCause = Literal["new", "evicted", "state", "tier", "scoring"]
 
 

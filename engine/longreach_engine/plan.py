@@ -8,7 +8,7 @@ from longreach_engine.messages import Logprobs, Sampling
 
 MAX_SCORED_ROWS = 256  # prompt logprobs in one step, since each takes a whole row of logits
 
-ChunkKey = tuple[int, int]  # a request's id, and the position of the chunk's first token
+type ChunkKey = tuple[int, int]  # a request's id, and the position of the chunk's first token
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,7 +100,7 @@ class Chunk:
         return len(self.tokens) if self.scoring else int(self.sampling is not None)
 
 
-Plan = list[Chunk]
+type Plan = list[Chunk]
 
 
 @dataclass(frozen=True, slots=True)

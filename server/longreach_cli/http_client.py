@@ -11,7 +11,7 @@ from httpx_sse import EventSource
 
 from longreach_cli.errors import CommandError
 
-Json = dict[str, Any]
+type Json = dict[str, Any]
 Api = Literal["completions", "chat"]
 
 _CONNECT_TIMEOUT_SECONDS = 10  # there is no read timeout, since a long prefill can take any time

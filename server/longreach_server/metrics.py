@@ -5,7 +5,7 @@ Every label's values are known at start-up, so each series exists from then on a
 
 from collections.abc import Iterable
 from functools import partial
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
 
@@ -22,8 +22,6 @@ Refusal = Literal[
     "timeout",
     "too_many_connections",
 ]
-Kind = TypeVar("Kind", Counter, Gauge, Histogram)
-Value = TypeVar("Value")
 
 _SECONDS = tuple(digit * 10.0**power for power in range(-3, 4) for digit in (1, 2.5, 5))
 _AGES = (1, 3, 10, 30, 60, 180, 600, 1800, 3600, 4 * 3600, 24 * 3600)
@@ -158,10 +156,12 @@ class Metrics:
         self.inter_token = histogram("vllm:inter_token_latency_seconds", "From one token to the next.")
         self.latency = histogram("vllm:e2e_request_latency_seconds", "From arrival to the last token.")
 
-    def _metric(self, kind: type[Kind], name: str, description: str, **options: Any) -> Kind:
+    def _metric[Kind: (Counter, Gauge, Histogram)](
+        self, kind: type[Kind], name: str, description: str, **options: Any
+    ) -> Kind:
         return kind(name, description, ["model_name"], registry=self.registry, **options).labels(self._model)
 
-    def _metric_by_label(
+    def _metric_by_label[Kind: (Counter, Gauge, Histogram), Value](
         self,
         kind: type[Kind],
         name: str,

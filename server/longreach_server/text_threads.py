@@ -5,13 +5,11 @@ import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 from longreach_engine.system.host import usable_cores
 from longreach_server.fair_shares import Slots
 from longreach_server.text.cancellation import Cancelled, cancelled_by, stop_if_cancelled
-
-Result = TypeVar("Result")
 
 SHORT_BODY = 64 << 10  # bytes
 _MEDIUM_THREADS = 2 if usable_cores() > 4 else 1  # on few cores, a second one would only stall the engine
@@ -25,7 +23,7 @@ class TextThreads:
         # A pool for each size, since the allocator keeps a thread's freed memory for that thread.
         self._pools = {size: ThreadPoolExecutor(slots.count) for size, slots in self._slots.items()}
 
-    async def run(
+    async def run[Result](
         self, work: Callable[[], Result], tenant: str, body_size: int, hung_up: "asyncio.Future[Any]"
     ) -> Result:
         """Once `hung_up` is done, this raises `Cancelled`, but not before the work has stopped."""

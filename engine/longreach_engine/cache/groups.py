@@ -177,4 +177,4 @@ class HeldState:
         self._position, self._states, self._spares = 0, {}, []
 
 
-Held = HeldKV | HeldState
+type Held = HeldKV | HeldState

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from longreach_engine.cache.entries import Entry, Node
 from longreach_engine.cache.page_table import PageTable
 
-HasEntry = Callable[[int, int], object]  # (span, group) -> whether that entry is to be had
+type HasEntry = Callable[[int, int], object]  # (span, group) -> whether that entry is to be had
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ returns the op that uses it.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 import torch
@@ -20,9 +20,9 @@ from longreach_engine.positions.grouped import GroupedPositions
 
 # [tokens, width] in a backend's own array type. The Numba backend uses NumPy, whose calls cost less.
 Activations = TypeVar("Activations", torch.Tensor, NDArray[np.float32])
-TokenIds: TypeAlias = Any  # [tokens] integers, in the same library as the backend's activations
-Op: TypeAlias = Callable[[Activations], Activations]
-ResidualOp: TypeAlias = Callable[[Activations, Activations], Activations]  # (x, residual)
+type TokenIds = Any  # [tokens] integers, in the same library as the backend's activations
+type Op[Array] = Callable[[Array], Array]
+type ResidualOp[Array] = Callable[[Array, Array], Array]  # (x, residual)
 
 MIN_AMAX = 1e-30  # a floor on the largest magnitude that 8-bit values are scaled by, so that no scale is 0
 MIN_SCORE_SUM = 1e-20  # a floor on the sum that routing weights are divided by, since sigmoids can all be 0
@@ -37,7 +37,7 @@ class ClampedSwiGLU:
 
 
 # gelu is in its tanh form, and relu2 is the square of ReLU.
-Activation: TypeAlias = Literal["silu", "gelu", "relu2", "sigmoid"] | ClampedSwiGLU
+type Activation = Literal["silu", "gelu", "relu2", "sigmoid"] | ClampedSwiGLU
 # These activations are x * sigmoid(x * (a + b * x * x)). Here are each one's a and b.
 SIGMOID_TERMS: dict[Activation, tuple[float, float]] = {
     "silu": (1.0, 0.0),
@@ -116,7 +116,7 @@ class KVShard(NamedTuple):
 
 UNSHARDED = KVShard()
 # (layer, queries, pages from `gather_pages` or None for the cache's own) -> float32 states by row and head
-ShardAttention = Callable[[int, torch.Tensor, list[torch.Tensor] | None], AttentionState]
+type ShardAttention = Callable[[int, torch.Tensor, list[torch.Tensor] | None], AttentionState]
 
 
 class Attend(Protocol[Activations]):

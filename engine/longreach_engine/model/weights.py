@@ -6,7 +6,7 @@ from torch import Tensor
 
 EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm"
 
-Shapes = dict[str, tuple[int, ...]]  # by the tensors' names
+type Shapes = dict[str, tuple[int, ...]]  # by the tensors' names
 
 
 class Weights(Protocol):

@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 
 from longreach_engine.errors import StartupError
 
-Frequencies = NDArray[np.float64]  # [rotary width / 2] radians for each position: transformers' `inv_freq`
-RopeParameters = Mapping[str, Any]  # a config's `rope_parameters`, as transformers normalizes them
+# [rotary width / 2] radians for each position: transformers' `inv_freq`
+type Frequencies = NDArray[np.float64]
+# a config's `rope_parameters`, as transformers normalizes them
+type RopeParameters = Mapping[str, Any]
 
 
 @dataclass(frozen=True)

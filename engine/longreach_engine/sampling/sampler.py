@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from longreach_engine.messages import Logprobs
 from longreach_engine.plan import SampledToken, SamplingMetadata
 
-Floats = NDArray[np.float32]
+type Floats = NDArray[np.float32]
 
 _BLOCK = 256  # tokens
 

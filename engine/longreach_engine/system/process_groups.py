@@ -3,14 +3,12 @@
 import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
 from longreach_engine.errors import StartupError
-
-Array = TypeVar("Array")  # a tensor, or a NumPy array
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,7 @@ class ProcessGroup:
         self.send_recv(dict.fromkeys(theirs, own), theirs)()
         return [theirs.get(rank, own) for rank in range(self.size)]
 
-    def all_reduce(self, values: Array) -> Array:
+    def all_reduce[Array](self, values: Array) -> Array:
         """Sum over the ranks, in place."""
         if self.size > 1 and (tensor := torch.as_tensor(values)).numel():
             distributed.all_reduce(tensor, group=self.handle)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from longreach_cli.asking.documents import Span
 from longreach_cli.errors import CommandError
 
-CountTokens = Callable[[Span], int]  # the length of a prompt that holds the span
+type CountTokens = Callable[[Span], int]  # the length of a prompt that holds the span
 
 SENTENCE_END = r"[.!?][\"'”’)_]*\s+|[。！？]"  # noqa: RUF001
 

@@ -5,7 +5,7 @@ from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from itertools import accumulate
 
-Span = tuple[int, int]  # the start and stop of a slice of `Documents.text`
+type Span = tuple[int, int]  # the start and stop of a slice of `Documents.text`
 
 _SEPARATOR = "\n\n"
 

@@ -12,7 +12,7 @@ from longreach_cli.errors import CommandError
 from longreach_cli.http_client import ApiClient, Delta, Json, reply_text
 
 # Takes replies, a stage's name and the number of replies, and yields the replies.
-ShowProgress = Callable[[Iterable[str], str, int], Iterable[str]]
+type ShowProgress = Callable[[Iterable[str], str, int], Iterable[str]]
 
 _WHOLE_TEXT_SUFFIX = "\n\nAnswer from the text above.\nQuestion: {question}"
 _CHUNK_SUFFIX = "\n\nAnswer briefly from the text above.\nQuestion: {question}"

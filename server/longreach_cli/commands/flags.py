@@ -14,7 +14,7 @@ from typer.models import ParameterInfo
 
 from longreach_engine.config import Flag
 
-Command = Callable[..., None]
+type Command = Callable[..., None]
 
 
 @dataclass(frozen=True)

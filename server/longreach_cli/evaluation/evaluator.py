@@ -25,7 +25,7 @@ _CONCURRENT_QUESTIONS = 8
 _MARGIN_TOKENS = 16  # the question with the most characters may not be the one with the most tokens
 _POSITION_BINS = 32  # at the longest length
 
-Trial = tuple[int, int]  # a length, and a passage's index
+type Trial = tuple[int, int]  # a length, and a passage's index
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ _VALID_ID = re.compile(r"[!-~]{1,128}")
 _MAX_TEXT = 200  # characters of a client's text in a field
 _PROBES = ("/health", "/metrics", "/server_info")
 
-Outcome = Literal["completed", "refused", "failed", "aborted"]
+type Outcome = Literal["completed", "refused", "failed", "aborted"]
 _LEVELS = {
     "completed": logging.INFO,
     "aborted": logging.INFO,

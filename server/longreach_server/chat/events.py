@@ -31,4 +31,4 @@ class CallEnd:
     """The open call is complete. A reply that is cut in mid-call ends without this."""
 
 
-Event = Text | Reasoning | CallStart | ArgumentsDelta | CallEnd
+type Event = Text | Reasoning | CallStart | ArgumentsDelta | CallEnd

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-Schema = dict[str, Any]
+type Schema = dict[str, Any]
 
 _MAX_BRANCHES, _MAX_KEYWORDS = 256, 64  # parsers call `branches` on the event loop
 _ANNOTATIONS = {"title", "description", "default", "examples", "$defs"}

@@ -16,7 +16,7 @@ MAX_SPAN = 1 << 18
 _OVERLAP = 1 << 10
 _MAX_PERIOD = 256  # the longest token that a run of one character may repeat
 
-Encode = Callable[[str], "array[int]"]
+type Encode = Callable[[str], "array[int]"]
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ _CACHED_TOKENS = 1 << 23  # the capacity of the cache of tokenized text
 _ENTRY_TOKENS = 64  # an entry's overhead, in the same unit
 _MAX_WHOLE = 1 << 20  # characters that a tokenizer other than BPE gets at once
 
-Rewrite = Callable[[str], str]  # a local change to a text, which is made to each part as it is tokenized
+type Rewrite = Callable[[str], str]  # a local change to a text, which is made to each part as it is tokenized
 
 
 def _byte_level_alphabet() -> dict[str, int]:

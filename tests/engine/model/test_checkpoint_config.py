@@ -21,7 +21,7 @@ from support.models import (
     write_model,
 )
 
-Settings = dict[str, Any]
+type Settings = dict[str, Any]
 
 LINEAR = {"rope_type": "linear", "factor": 2.0}
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": WINDOW // 4}

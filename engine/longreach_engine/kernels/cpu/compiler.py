@@ -7,14 +7,12 @@ import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 import xxhash
 from llvmlite import binding
 from numba.core.caching import FunctionCache
-
-Function = TypeVar("Function", bound=Callable[..., object])
 
 MIN_PARALLEL_ROWS = 16  # for fewer rows, waking the threads costs more than one elementwise pass does
 
@@ -113,7 +111,7 @@ def _open_cache(function: Callable[..., object]) -> _KernelCache:
         numba.config.CACHE_DIR = previous
 
 
-def kernel(function: Function) -> Function:
+def kernel[Function: Callable[..., object]](function: Function) -> Function:
     """Compile an entry point that Python calls, and cache it if possible. Its `prange` loops use all threads.
 
     It releases the GIL, so that the threads that save and load KV pages can run meanwhile.
@@ -126,7 +124,7 @@ def kernel(function: Function) -> Function:
     return cast(Function, compiled)
 
 
-def routine(function: Function) -> Function:
+def routine[Function: Callable[..., object]](function: Function) -> Function:
     """Compile a function that only kernels call. It cannot allocate arrays, and so counts no references."""
     options = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
     return cast(Function, numba.njit(function, **options))

@@ -5,7 +5,6 @@ A lane holds a float32, or a *pair* of bfloat16 values with the first in the low
 """
 
 from collections.abc import Callable
-from typing import TypeAlias
 
 from llvmlite import binding, ir
 from numba.core import cgutils
@@ -25,7 +24,7 @@ PAIRS = ir.VectorType(I32, LANES)
 HALVES = ir.VectorType(I16, LANES)
 BYTES = ir.VectorType(I8, LANES)
 
-Tile: TypeAlias = list[list[ir.Value]]  # [row][column] of vectors
+type Tile = list[list[ir.Value]]  # [row][column] of vectors
 
 
 class _BFloatType(ir.Type):  # type: ignore[misc]

@@ -10,7 +10,7 @@ The last panel is padded with zeros. In a gated layer, a panel holds 32 gate cha
 32 up channels. `inputs` and `outputs` are multiples of 16.
 """
 
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from numba import prange
@@ -35,7 +35,7 @@ from longreach_engine.kernels.cpu.vectors import (
 )
 from longreach_engine.kernels.cpu.work_queues import NO_JOB, QUEUE_STRIDE, Queues, reset_queues, take_job
 
-PackedWeights: TypeAlias = NDArray[np.uint32 | np.int8]  # [panels, ...]; the dtype tells `gemm` the format
+type PackedWeights = NDArray[np.uint32 | np.int8]  # [panels, ...]; the dtype tells `gemm` the format
 
 BLOCK_ROWS = 16 * TILE_ROWS
 _BLOCK_K = 96  # 24 KiB of bfloat16 weights, which stay in the L1 cache for all of a block's rows

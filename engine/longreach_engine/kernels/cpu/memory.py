@@ -3,14 +3,13 @@
 import contextlib
 import math
 import mmap
-from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-Floats: TypeAlias = NDArray[np.float32]
-BFloats: TypeAlias = NDArray[np.uint16]  # NumPy has no bfloat16, so these are the raw bits
-Ints: TypeAlias = NDArray[np.int32]
+type Floats = NDArray[np.float32]
+type BFloats = NDArray[np.uint16]  # NumPy has no bfloat16, so these are the raw bits
+type Ints = NDArray[np.int32]
 
 _SLAB_ELEMENTS = 1 << 27
 

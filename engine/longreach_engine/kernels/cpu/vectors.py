@@ -8,7 +8,7 @@ only to its arguments.
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
 from numba import types
@@ -16,8 +16,8 @@ from numba.extending import intrinsic, models, overload, register_model
 
 from longreach_engine.kernels.cpu import instructions as isa
 
-Vector: TypeAlias = Any
-Pointer: TypeAlias = Any
+type Vector = Any
+type Pointer = Any
 
 
 class _VectorType(types.Type):  # type: ignore[misc]

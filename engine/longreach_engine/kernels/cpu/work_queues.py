@@ -1,7 +1,5 @@
 """Work stealing over numbered jobs. Each thread has a queue, which is an equal range of them."""
 
-from typing import TypeAlias
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -9,7 +7,7 @@ from longreach_engine.kernels.cpu.compiler import routine
 from longreach_engine.kernels.cpu.instructions import CACHE_LINE
 from longreach_engine.kernels.cpu.vectors import address, fetch_add
 
-Queues: TypeAlias = NDArray[np.int64]  # [threads, QUEUE_STRIDE]; a row begins with its count of jobs taken
+type Queues = NDArray[np.int64]  # [threads, QUEUE_STRIDE]; a row begins with its count of jobs taken
 
 QUEUE_STRIDE = CACHE_LINE // 8
 NO_JOB = -1

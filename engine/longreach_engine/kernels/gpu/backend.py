@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -31,7 +30,7 @@ from longreach_engine.layout import kv_layout
 from longreach_engine.moe_config import MoEConfig
 from longreach_engine.positions.grouped import GroupedPositions
 
-GPUKVCache: TypeAlias = TritonKVCache | TritonHybridKVCache
+type GPUKVCache = TritonKVCache | TritonHybridKVCache
 
 
 class TritonKernels(TorchLayers):

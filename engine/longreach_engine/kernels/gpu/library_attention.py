@@ -23,7 +23,7 @@ from longreach_engine.kernels.gpu.split_k import Ints
 MAX_RUNS = 4  # for one chunk, since each run costs a partial for every token
 
 # (queries, keys, values, scale=), each [1, heads, tokens, head size] -> (output, log-sum-exp, ...)
-AttentionOp = Callable[..., tuple[Any, ...]]
+type AttentionOp = Callable[..., tuple[Any, ...]]
 
 
 def attention_ops(device: torch.device) -> dict[str, AttentionOp]:

@@ -17,7 +17,7 @@ from longreach_engine.kernels.batch import AttentionMetadata
 from longreach_engine.kernels.gpu.tiles import AttentionTiles, TileConfig
 from longreach_engine.kernels.shared_prefix import SharedPrefixGroup
 
-Ints = NDArray[np.int32]
+type Ints = NDArray[np.int32]
 
 
 class Task(NamedTuple):

@@ -27,8 +27,8 @@ _LIBRARY_QUERIES, _LIBRARY_RUN_PAGES = 256, 4  # small enough that a chunk here 
 _GREEDY = Sampling(7, temperature=0, ignore_eos=True, logprobs=MAX_LOGPROBS)
 _SAMPLED = replace(_GREEDY, temperature=1, top_k=5, top_p=0.9, seed=0)
 
-Tokens = tuple[int, ...]
-Job = tuple[Tokens, Sampling]
+type Tokens = tuple[int, ...]
+type Job = tuple[Tokens, Sampling]
 
 
 def run_workload(core: EngineCore, model: LoadedModel, offloads: bool) -> dict[Tokens, Logprobs]:

@@ -13,7 +13,7 @@ from longreach_server.api.schema import Json
 from longreach_server.chat.events import ArgumentsDelta, CallEnd, CallStart, Event, Reasoning, Text
 from longreach_server.generation import Delta
 
-WireEvent = tuple[str, Json]
+type WireEvent = tuple[str, Json]
 
 
 class MessageOutput:

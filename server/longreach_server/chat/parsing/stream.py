@@ -7,14 +7,12 @@ goes back, so parsing is linear in the reply's length.
 import re
 from collections.abc import Callable, Generator, Sequence
 from functools import lru_cache
-from typing import TypeAlias, TypeVar
 
 from longreach_server.chat.formats import PLACEHOLDERS, pieces
 from longreach_server.text.detokenizer import partial_match_start
 
-Result = TypeVar("Result")
-Parser: TypeAlias = Generator[None, None, Result]
-Sink = Callable[[str], object]
+type Parser[Result] = Generator[None, None, Result]
+type Sink = Callable[[str], object]
 
 SPACE, WORD = re.compile(r"\s*"), re.compile(r"[\w.-]*")
 
