@@ -1,7 +1,8 @@
 """Speeding up Triton's interpreter, which spends most of its time working out types that it has seen before.
 
-Every patch but one is a cache: Triton's own code runs, with all its checks, the first time that it meets
-a case. The patches rely on Triton's internals, so other versions than these run unpatched.
+One patch drops overflow checks, and one mends a mask's dtype. The rest are caches:
+Triton's own code runs, with all its checks, the first time that it meets a case.
+The patches rely on Triton's internals, so other versions than these run unpatched.
 tests/gpu/test_fast_interpreter.py checks that they change no bit of a result.
 """
 
@@ -13,7 +14,7 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
-KNOWN_VERSIONS = ("3.6.", "3.7.", "3.8.")
+KNOWN_VERSIONS = ("3.6.", "3.7.", "3.8.", "3.9.")
 
 
 def speed_up():
@@ -23,6 +24,7 @@ def speed_up():
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
 
+    _keep_splats_boolean(builder)
     _patch_language_once()
     interpreter._get_np_dtype = _cached(interpreter._get_np_dtype, lambda dtype: dtype.name)
     tl.block_type.to_ir = _cached(tl.block_type.to_ir, lambda block, builder: block.name)
@@ -40,6 +42,17 @@ def _cached(function, key):
         return results[case]
 
     return lookup
+
+
+def _keep_splats_boolean(builder):
+    """The interpreter gives a scalar comparison its operands' dtype, which 3.9 refuses in a mask."""
+    splat = builder.create_splat
+
+    def splat_as_boolean(block, scalar):
+        is_boolean = scalar.data.dtype == np.bool_
+        return splat(block, interpreter.TensorHandle(scalar.data, tl.int1) if is_boolean else scalar)
+
+    builder.create_splat = splat_as_boolean
 
 
 def _patch_language_once():
