@@ -131,4 +131,5 @@ def _own_group(rows: torch.Tensor, backend: str) -> ProcessGroup:
     if rows.shape[1] == 1:
         return ProcessGroup()
     handle, _ = distributed.new_subgroups_by_enumeration(rows.tolist(), _NO_TIMEOUT, backend)
+    assert isinstance(handle, distributed.ProcessGroup)  # every rank is in some row
     return ProcessGroup(distributed.get_rank(handle), rows.shape[1], handle)

@@ -62,7 +62,8 @@ def allocate_panels(parts: list[LinearWeights], arena: Arena, layers: int) -> Pa
 def pack_layer(parts: list[LinearWeights], target: Panels, index: int) -> None:
     """Fill the place of one layer, from `allocate_panels`."""
     panels, channels = _panel_shape(parts)
-    weights, scale_bias = (array[index * panels : (index + 1) * panels] for array in target)
+    place = slice(index * panels, (index + 1) * panels)
+    weights, scale_bias = target.weights[place], target.scale_bias[place]
     by_part = torch.from_numpy(scale_bias).unflatten(2, (len(parts), channels))
     for column, part in enumerate(parts):
         for row, values in enumerate((part.scales, part.bias)):

@@ -44,7 +44,7 @@ from longreach_engine.kernels.cpu.vectors import (
     store,
     stream,
 )
-from longreach_engine.kernels.recurrence import L2_EPSILON, NO_STATE, LayerState, RecurrentWeights
+from longreach_engine.kernels.recurrence import L2_EPSILON, NO_STATE, LayerState, RecurrentWeights, Segments
 
 _BLOCK_ROWS = 32
 _MINUS_LOG2_E = -math.log2(math.e)
@@ -109,7 +109,8 @@ def numba_recurrence(weights: RecurrentWeights, threads: int) -> Callable[[Float
 
     def forward(projected: Floats, state: LayerState) -> Floats:
         out = np.empty((len(projected), layer.heads * layer.value_size), np.float32)
-        states = _States(state.pool, *state.segments, state.first_record, state.records_per_page)
+        segments: Segments = state.segments
+        states = _States(state.pool, *segments, state.first_record, state.records_per_page)
         _recurrence(layer, states, projected, out, threads)
         return out
 

@@ -88,7 +88,7 @@ class AttentionSpec:
             qkv_proj,
             qk_norm,
             sinks=None if sinks is None else kernels.constant(sinks[loader.tp_group.shard(shape.heads)]),
-            output_gate=gate and kernels.gated_linear(None, gate, pre_norm, "sigmoid"),
+            output_gate=None if gate is None else kernels.gated_linear(None, gate, pre_norm, "sigmoid"),
             o_proj=o_proj,
         )
 

@@ -45,8 +45,9 @@ class Recurrent(Generic[Activations]):
 @dataclass(frozen=True)
 class GatedDeltaNetSpec:
     def load(self, loader: WeightLoader[Activations], layer: int) -> Recurrent[Activations]:
-        reader = _Reader(loader, f"model.layers.{layer}.linear_attn")
-        shape, qkv_sizes = reader.shape, [reader.keys_width, reader.keys_width, reader.values_width]
+        reader: _Reader[Activations] = _Reader(loader, f"model.layers.{layer}.linear_attn")
+        shape: RecurrentShape = reader.shape
+        qkv_sizes: list[int] = [reader.keys_width, reader.keys_width, reader.values_width]
         projections = [
             *reader.projection("in_proj_qkv", qkv_sizes),
             *reader.projection("in_proj_z", [reader.values_width]),
@@ -64,8 +65,9 @@ class GatedDeltaNetSpec:
 class Mamba2Spec:
     def load(self, loader: WeightLoader[Activations], layer: int) -> Recurrent[Activations]:
         """The checkpoint's order is x, B, C, which are the recurrence's v, k and q."""
-        reader = _Reader(loader, f"model.layers.{layer}.mixer")
-        heads, vkq_sizes = reader.shape.heads, [reader.values_width, reader.keys_width, reader.keys_width]
+        reader: _Reader[Activations] = _Reader(loader, f"model.layers.{layer}.mixer")
+        heads = reader.shape.heads
+        vkq_sizes: list[int] = [reader.values_width, reader.keys_width, reader.keys_width]
         z, v, k, q, a = reader.projection("in_proj", [reader.values_width, *vkq_sizes, heads])
         conv, conv_bias = (torch.cat(parts[::-1]) for parts in reader.convolution(vkq_sizes))
         norm = reader.own(reader.take("norm.weight", reader.values_width))
