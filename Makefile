@@ -1,5 +1,5 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
-PYTHON ?= python3
+PYTHON ?= python$(file < .python-version)
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -rs -n 2 --dist loadfile
 

@@ -6,7 +6,7 @@ USER 10001
 STOPSIGNAL SIGUSR1
 ENTRYPOINT ["haproxy", "-db", "-f", "/etc/haproxy/haproxy.cfg"]
 
-FROM python:3.11.13-slim-bookworm AS server
+FROM python:3.15.1-slim-bookworm AS server
 ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/opt/constraints.txt PATH=/opt/venv/bin:$PATH
 COPY constraints.txt /opt/constraints.txt
 RUN useradd --uid 10001 --create-home longreach && python3 -m venv /opt/venv
