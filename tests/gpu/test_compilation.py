@@ -88,6 +88,8 @@ def test_kernels_compile_at_start_up_only_and_fit_shared_memory(compiled, case):
     kernels = compiled[case]["start-up"]
     assert compiled[case]["serving"] == []
     expected = {
+        "_gemv",
+        "_skinny_gemm",
         "_rms_norm",
         "_activate_and_multiply",
         "_rotate_and_store",
@@ -100,7 +102,7 @@ def test_kernels_compile_at_start_up_only_and_fit_shared_memory(compiled, case):
     if case.family in ("qwen3_5_moe_text", "nemotron_h"):
         expected |= {"_convolve", "_scan_rows", "_gated_norm", *CHUNKED_RECURRENCE}
     if case.quantization != "none":
-        expected |= {"_quantized_gemm", "_quantize_rows"}
+        expected |= {"_quantize_rows"}
     if case.quantization == "int8":
         expected.add("_rescale")
     assert {kernel["name"] for kernel in kernels} == expected

@@ -15,6 +15,7 @@ from longreach_engine.execution.gpu_runner import GPURunner
 from longreach_engine.kernels.gpu import paged_attention, sampling, w8a8
 from longreach_engine.kernels.gpu.backend import TritonKernels
 from longreach_engine.kernels.gpu.library_attention import AttentionLibrary, attention_ops
+from longreach_engine.kernels.gpu.skinny_gemm import SkinnyGEMM
 from longreach_engine.kernels.gpu.split_k import SplitKPlan, Task
 from longreach_engine.kernels.pinned_pool import PinnedPool
 from longreach_engine.kernels.reference import TorchLayers
@@ -130,6 +131,11 @@ def break_libraries(monkeypatch):
     wrap(monkeypatch, AttentionLibrary, "attend", lambda result: (result[0], result[1] * 1.44))  # in base 2
 
 
+def break_skinny_gemm(monkeypatch):
+    gemv = SkinnyGEMM.gemv
+    monkeypatch.setattr(SkinnyGEMM, "gemv", lambda layer, x, norm, residual: gemv(layer, x, norm, None))
+
+
 def break_w8a8(monkeypatch):
     def with_wrong_scales(x, weight, scales, bias):
         return x @ (weight.float() * scales.roll(1)[:, None] * 1.5).to(x.dtype).T
@@ -150,6 +156,7 @@ FAULTS = {
     "async_scheduling": (break_async_scheduling, {}),
     "cascade_attention": (break_cascade, {}),
     "attention_libraries": (break_libraries, {"kv_dtype": "auto"}),
+    "skinny_gemm": (break_skinny_gemm, {}),
     "native_8bit": (break_w8a8, {"quantize": "int8"}),
     "pinned_pages": (break_pinned_pages, {"host_cache": 1 << 30}),
 }

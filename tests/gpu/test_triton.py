@@ -37,7 +37,8 @@ def small_library(op, name="small"):
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize(
-    ("rows", "outputs", "inputs", "biased"), [(0, 16, 16, False), (3, 1100, 200, True), (9, 64, 64, False)]
+    ("rows", "outputs", "inputs", "biased"),
+    [(0, 16, 16, False), (1, 37, 2200, True), (3, 1100, 200, True), (40, 64, 64, False), (70, 64, 64, False)],
 )
 def test_linear_layers_match(dtype, rows, outputs, inputs, biased):
     subject(dtype).check_linear_layers(rows, outputs, inputs, biased)

@@ -13,7 +13,8 @@ class FastPaths:
     async_scheduling: bool = True
     cascade_attention: bool = True
     attention_libraries: bool = True  # cuDNN and FlashAttention
-    native_8bit: bool = True  # W8A8 GEMMs for quantized weights, in steps of over `quantized.MAX_ROWS` tokens
+    skinny_gemm: bool = True  # fused Triton kernels for the linear layers of small steps, in place of cuBLAS
+    native_8bit: bool = True  # W8A8 GEMMs for quantized weights, in the steps too large for those
     pinned_pages: bool = True  # pinned host memory for the pages that are offloaded
 
 

@@ -16,6 +16,7 @@ from longreach_engine.kernels.gpu.autotune import fastest_library
 from longreach_engine.kernels.gpu.backend import GPUKVCache, TritonKernels
 from longreach_engine.kernels.gpu.kv_cache import TritonKVCache
 from longreach_engine.kernels.gpu.library_attention import AttentionLibrary, attention_ops
+from longreach_engine.kernels.gpu.skinny_gemm import ROW_TILES
 from longreach_engine.messages import MAX_LOGPROBS, Sampling
 from longreach_engine.model.decoder import Decoder
 from longreach_engine.plan import MAX_SCORED_ROWS, Chunk, LogitsEdits, SamplingMetadata, Scoring
@@ -56,6 +57,7 @@ class GPUBackend:
             torch.device(device),
             max_batch_tokens=self.max_step_tokens + config.max_running,
             quantized_kv=config.kv_dtype == "int8",
+            skinny_gemm=fast_paths.skinny_gemm,
             native_8bit=fast_paths.native_8bit,
         )
 
@@ -95,7 +97,9 @@ class GPUBackend:
         scored_tokens = min(MAX_SCORED_ROWS, self.max_step_tokens)
         scoring = Scoring(array("i", [0] * scored_tokens), MAX_LOGPROBS)
         runner.run([replace(self._worst_case_chunk(0, scored_tokens), scoring=scoring), *decodes])
-        runner.run([self._worst_case_chunk(0, 1)])
+        for rows in (1, *ROW_TILES):  # each variant of the skinny GEMMs
+            count = min(rows, self.max_step_tokens + self._max_running)
+            runner.run([self._worst_case_chunk(request_id, 1) for request_id in range(count)])
         return runner
 
     @torch.inference_mode()

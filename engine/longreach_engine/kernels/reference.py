@@ -58,6 +58,10 @@ def activate(activation: Activation, gate: Tensor, up: Tensor | None = None) -> 
     return activated if up is None else activated * up
 
 
+def dequantized_linear(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+    return functional.linear(x, weight.to(x.dtype).mul_(scales[:, None]), bias)
+
+
 def attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> AttentionState:
     """Grouped-query attention under a mask. The queries are already scaled.
 
@@ -293,11 +297,7 @@ class TorchLayers:
         bias = None if weights.bias is None else self._keep(weights.bias)
         if weights.scales is None:
             return partial(functional.linear, weight=weight, bias=bias)
-        return partial(self._multiply_quantized, weight, weights.scales.to(self._device), bias)
-
-    def _multiply_quantized(self, weight: Tensor, scales: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-        dequantized = weight.to(x.dtype).mul_(scales[:, None])
-        return functional.linear(x, dequantized, bias)
+        return partial(dequantized_linear, weight=weight, scales=weights.scales.to(self._device), bias=bias)
 
     def _norm(self, norm: NormWeights) -> Op[Tensor]:
         weight = norm.weight.float()

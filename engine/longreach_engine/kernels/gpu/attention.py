@@ -19,6 +19,7 @@ from torch import Tensor
 
 from longreach_engine.config import FULL_ATTENTION, PAGE_SIZE, ModelShape
 from longreach_engine.kernels.attention_options import AttentionOptions
+from longreach_engine.kernels.gpu.dependent_launch import supports_pdl, wait_for_inputs
 from longreach_engine.kernels.gpu.layout import LayerKV, Partials, padded_head_size
 from longreach_engine.kernels.gpu.merge import EMPTY_LSE
 from longreach_engine.kernels.gpu.split_k import TASK_COLUMNS, Task
@@ -29,6 +30,7 @@ _PAGE_SIZE = tl.constexpr(PAGE_SIZE)
 _FULL_ATTENTION = tl.constexpr(FULL_ATTENTION)
 _TASK_COLUMNS = tl.constexpr(TASK_COLUMNS)
 _LN_2 = tl.constexpr(math.log(2))
+_INT8_GAIN = tl.constexpr(64)  # keeps softmax weights times the values' scales from underflowing float16
 
 
 class _Sizes(NamedTuple):
@@ -120,15 +122,16 @@ def _attend_tile(
     weights = tl.exp2(scores * BASE_2_SCALE - max_score[:, None])
     rescale = tl.exp2(state.max_score - max_score)
     values = tl.load(kv.layer.v_cache + head_offset + elements, mask, 0)
-    if kv.layer.v_scales is not None:
-        values *= tl.load(kv.layer.v_scales + kv.head + scale_offsets, is_written, 0.0)[:, None]
+    weight_sum = state.weight_sum * rescale + tl.sum(weights, 1)
+    if kv.layer.v_scales is not None:  # there are fewer weights to scale than values
+        weights *= tl.load(kv.layer.v_scales + kv.head + scale_offsets, is_written, 0.0)[None, :] * _INT8_GAIN
     weighted_values = tl.dot(
         weights.to(keys.dtype),
         values.to(keys.dtype),
         state.weighted_values * rescale[:, None],
         input_precision="ieee",
     )
-    return _Softmax(weighted_values, max_score, state.weight_sum * rescale + tl.sum(weights, 1))
+    return _Softmax(weighted_values, max_score, weight_sum)
 
 
 @triton.jit
@@ -187,6 +190,7 @@ def _paged_attention(
     tasks: tl.tensor, shard: tl.tensor, partials: Partials, layer_options: AttentionOptions, sizes: _Sizes,
     GROUPED_BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_inputs()
     task, kv_head = _load_task(tasks + tl.program_id(0) * _TASK_COLUMNS), tl.program_id(1)
     if task.num_rows == 0:
         return
@@ -224,6 +228,8 @@ def _paged_attention(
     partial = tokens * task.partial_stride + task.partial_offset
     index = partial * sizes.gqa_group * sizes.kv_heads + heads
     out = state.weighted_values / weight_sum[:, None]
+    if layer_kv.v_scales is not None:
+        out /= _INT8_GAIN
     tl.store(partials.out + index[:, None] * sizes.head_size + dims, out, mask)
     tl.store(partials.lse + index, (state.max_score + tl.log2(weight_sum)) * _LN_2, row_mask)
 
@@ -265,4 +271,5 @@ class AttentionLaunch:
             qkv, qkv.shape[1] // self._head_size, kv, page_tables, table, self._tasks, self._shard, partials,
             options, self._sizes, grouped_blocks,
             num_warps=self._tile.num_warps, num_stages=self._tile.num_stages,
+            launch_pdl=supports_pdl(qkv.device),
         )  # fmt: skip

@@ -1,16 +1,17 @@
 """The kernel interface on Triton and cuBLAS. Activations are tensors in the model's dtype."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from longreach_engine.config import ModelShape
-from longreach_engine.kernels.gpu import quantized, w8a8
 from longreach_engine.kernels.gpu.activation import activate_and_multiply
 from longreach_engine.kernels.gpu.hybrid_cache import TritonHybridKVCache
 from longreach_engine.kernels.gpu.kv_cache import TritonKVCache
+from longreach_engine.kernels.gpu.linear import TritonLinear
 from longreach_engine.kernels.gpu.moe import ExpertAssignments
 from longreach_engine.kernels.gpu.norm import rms_norm
 from longreach_engine.kernels.gpu.recurrence.layer import TritonRecurrence
@@ -21,6 +22,7 @@ from longreach_engine.kernels.interface import (
     MLPWeights,
     NormWeights,
     RouterWeights,
+    VocabularyOps,
 )
 from longreach_engine.kernels.moe import routing
 from longreach_engine.kernels.recurrence import RecurrentWeights
@@ -43,31 +45,41 @@ class TritonKernels(TorchLayers):
         device: torch.device,
         max_batch_tokens: int,
         quantized_kv: bool = False,
+        skinny_gemm: bool = True,
         native_8bit: bool = True,
     ) -> None:
         super().__init__(dtype, device)
         self._shape, self._max_batch_tokens, self._quantized_kv = shape, max_batch_tokens, quantized_kv
-        self._native_8bit = native_8bit
+        self._fused_linear = partial(TritonLinear, uses_skinny_gemm=skinny_gemm, uses_w8a8=native_8bit)
         self._choose_tiles = partial(choose_tiles, dtype_size=dtype.itemsize, gpu=GPUModel.of(device))
+
+    def linear(self, weights: LinearWeights, norm: NormWeights | None) -> TritonLinear:
+        return self._fused_linear(self._place(weights), norm and self._place_norm(norm))
 
     def gated_linear(
         self, gate: LinearWeights | None, up: LinearWeights, norm: NormWeights | None, activation: Activation
-    ) -> Callable[[Tensor], Tensor]:
-        gate_up = self.linear(LinearWeights.stack([gate, up]) if gate else up, norm)
-        return lambda x: activate_and_multiply(gate_up(x), activation, gated=bool(gate))
+    ) -> TritonLinear:
+        linear = self.linear(LinearWeights.stack([gate, up]) if gate else up, norm)
+        return replace(linear, activation=activation, gated=bool(gate))
 
-    def linear_add(self, weights: LinearWeights) -> Callable[[Tensor, Tensor], Tensor]:
-        if weights.bias is not None or weights.scales is not None:
-            return super().linear_add(weights)
-        weight = self._keep(weights.weight).T
-        return lambda x, residual: residual.addmm_(x, weight)
+    def linear_add(self, weights: LinearWeights) -> TritonLinear:
+        return self.linear(weights, None)
 
     def norm_add(self, norm: NormWeights) -> Callable[[Tensor, Tensor], Tensor]:
-        return partial(self._norm_into(norm), add=True)
+        return partial(rms_norm, self._place_norm(norm), add=True)
 
     def qk_norm(self, norm: NormWeights) -> Callable[[Tensor], Tensor]:
-        norm_into = self._norm_into(norm)
-        return lambda qkv: norm_into(qkv, qkv)
+        placed = self._place_norm(norm)
+        return lambda qkv: rms_norm(placed, qkv, qkv)
+
+    def vocabulary(
+        self, embedding: Tensor, head: LinearWeights | None, norm: NormWeights
+    ) -> VocabularyOps[Tensor]:
+        table = self._keep(embedding)
+        lm_head = self._fused_linear(
+            self._place(head) if head else LinearWeights(table), self._place_norm(norm)
+        )
+        return VocabularyOps(embed=table.__getitem__, logits=lambda x: lm_head(x).float())
 
     def moe(
         self,
@@ -77,7 +89,7 @@ class TritonKernels(TorchLayers):
         config: MoEConfig,
         activation: Activation,
     ) -> Callable[[Tensor], Tensor]:
-        normalize, router_logits, mlps = self._norm(norm), self._linear(router.linear), list(experts)
+        normalize, router_logits, mlps = self._norm(norm), self.linear(router.linear, None), list(experts)
         normalize_for_router = router.norm and self._norm(router.norm)
         route = routing(router, config, self._device)
         gate_up = self._stack_experts([layer for mlp in mlps for layer in (mlp.gate, mlp.up) if layer])
@@ -107,12 +119,16 @@ class TritonKernels(TorchLayers):
         pool = TensorPool(pages, layout.page_bytes, self._device)
         return TritonHybridKVCache(shape, pool, dtype, quantized, tokens, self._choose_tiles, grouping)
 
-    def _multiply_quantized(self, weight: Tensor, scales: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-        if len(x) <= quantized.MAX_ROWS:
-            return quantized.quantized_gemm(x, weight, scales, bias)
-        if self._native_8bit and w8a8.supports(weight):
-            return w8a8.w8a8_gemm(x, weight, scales, bias)
-        return super()._multiply_quantized(weight, scales, bias, x)
+    def _place(self, weights: LinearWeights) -> LinearWeights:
+        """Copy a layer to the device."""
+        return LinearWeights(
+            self._keep(weights.weight),
+            None if weights.bias is None else self._keep(weights.bias),
+            None if weights.scales is None else self.constant(weights.scales),
+        )
+
+    def _place_norm(self, norm: NormWeights) -> NormWeights:
+        return replace(norm, weight=self.constant(torch.atleast_2d(norm.weight)).contiguous())
 
     def _stack_experts(self, layers: Sequence[LinearWeights]) -> LinearWeights:
         """Copy the layers to the device, as one whose outputs are theirs in order."""
@@ -124,9 +140,4 @@ class TritonKernels(TorchLayers):
         )
 
     def _norm(self, norm: NormWeights) -> Callable[[Tensor], Tensor]:
-        norm_into = self._norm_into(norm)
-        return lambda x: norm_into(x, torch.empty_like(x))
-
-    def _norm_into(self, norm: NormWeights) -> Callable[..., Tensor]:
-        """(x, out) -> out"""
-        return partial(rms_norm, torch.atleast_2d(norm.weight).to(self._device, torch.float32), norm.epsilon)
+        return partial(rms_norm, self._place_norm(norm))

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from longreach_engine.config import ModelShape
+from longreach_engine.kernels.gpu.dependent_launch import supports_pdl, wait_for_inputs
 from longreach_engine.kernels.gpu.layout import Partials, padded_head_size
 
 EMPTY_LSE = tl.constexpr(-1e30)  # the log-sum-exp of no keys. It is finite, so that differences are not NaN.
@@ -27,6 +28,7 @@ def _merge_partials(
 ) -> None:  # fmt: skip
     token = tl.program_id(0)
     heads, dims = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS), tl.arange(0, PADDED_HEAD_SIZE)
+    wait_for_inputs()
     start, stop = tl.load(partial_starts + token), tl.load(partial_starts + token + 1)
     weighted = tl.zeros((TILE_HEADS, PADDED_HEAD_SIZE), tl.float32)
     max_lse, weight_sum = tl.full((TILE_HEADS,), EMPTY_LSE, tl.float32), tl.zeros((TILE_HEADS,), tl.float32)
@@ -59,4 +61,5 @@ def merge_partials(
     _merge_partials[len(out), triton.cdiv(shape.heads, tile_heads)](
         partials, partial_starts, out, lse, sinks,
         shape.heads, shape.head_size, padded_size, tile_partials, tile_heads,
+        launch_pdl=supports_pdl(out.device),
     )  # fmt: skip

@@ -16,7 +16,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longreach_engine.kernels.gpu.quantized import gemm_tile
 from longreach_engine.kernels.interface import LinearWeights
 
 _SMALL_TILE_M, _LARGE_TILE_M = 16, 64
@@ -54,7 +53,17 @@ def _grouped_gemm(
     row_mask = indices < tl.load(expert_starts + expert + 1)
     assignments = tl.load(sorted_ids + indices, row_mask, 0)
     x_rows = x + assignments // ASSIGNMENTS_PER_ROW * K
-    total = gemm_tile(x_rows, weight, scales, expert * N + columns, columns < N, K, TILE_K)
+    weight_rows = weight + (expert * N + columns) * K
+    total = tl.zeros((TILE_M, TILE_N), tl.float32)
+    for first_input in range(0, K, TILE_K):
+        k = first_input + tl.arange(0, TILE_K)
+        x_tile = tl.load(x_rows[:, None] + k[None, :], k[None, :] < K, 0.0)
+        weight_tile = tl.load(
+            weight_rows[None, :] + k[:, None], (k[:, None] < K) & (columns[None, :] < N), 0.0
+        )
+        total = tl.dot(x_tile, weight_tile.to(x_tile.dtype), total, input_precision="ieee")
+    if scales is not None:
+        total *= tl.load(scales + expert * N + columns, columns < N, 0.0)[None, :]
     if bias is not None:
         total += tl.load(bias + expert * N + columns, columns < N, 0.0)[None, :]
     mask = row_mask[:, None] & (columns[None, :] < N)

@@ -7,9 +7,13 @@ Each of a row's first segments is normalized by itself. QK-norm has a segment fo
 and any other norm has one, the whole row.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from longreach_engine.kernels.gpu.dependent_launch import supports_pdl, wait_for_inputs
+from longreach_engine.kernels.interface import NormWeights
 
 
 @triton.jit
@@ -20,6 +24,7 @@ def _rms_norm(
     offsets = tl.arange(0, PADDED_WIDTH)
     columns, mask = tl.program_id(1) * WIDTH + offsets, offsets < WIDTH
     elements = tl.program_id(0) * ROW_SIZE + columns
+    wait_for_inputs()
     segment = tl.load(x + elements, mask, 0.0).to(tl.float32)
     segment *= tl.rsqrt(tl.sum(segment * segment) / WIDTH + EPSILON) * tl.load(weight + columns, mask, 0.0)
     if ADD:
@@ -28,11 +33,13 @@ def _rms_norm(
     tl.store(out + elements, segment, mask)
 
 
-def rms_norm(weight: Tensor, epsilon: float, x: Tensor, out: Tensor, add: bool = False) -> Tensor:
+def rms_norm(norm: NormWeights, x: Tensor, out: Tensor | None = None, add: bool = False) -> Tensor:
     """Store the result in `out`, which may be `x`, or add it to `out`."""
-    segments, width = weight.shape
+    out = torch.empty_like(x) if out is None else out
+    segments, width = norm.weight.shape
     num_warps = 8 if segments == 1 else 1
     _rms_norm[len(x), segments](
-        x, weight, out, epsilon, add, x.shape[1], width, triton.next_power_of_2(width), num_warps=num_warps
-    )
+        x, norm.weight, out, norm.epsilon, add, x.shape[1], width, triton.next_power_of_2(width),
+        num_warps=num_warps, launch_pdl=supports_pdl(x.device),
+    )  # fmt: skip
     return out

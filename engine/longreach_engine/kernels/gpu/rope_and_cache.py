@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from longreach_engine.config import PAGE_SIZE, ModelShape
+from longreach_engine.kernels.gpu.dependent_launch import supports_pdl, wait_for_inputs
 from longreach_engine.kernels.gpu.layout import LayerKV
 from longreach_engine.kernels.interface import MIN_AMAX
 
@@ -64,6 +65,7 @@ def _rotate_and_store(
     is_key = (heads >= HEADS) & (heads < HEADS + KV_HEADS) & is_pair
 
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * 2 * HALF + pairs
+    wait_for_inputs()
     x, y = _load_halves(source, is_query | is_key, HALF)
     angles = token * HALF + pairs
     cos, sin = tl.load(rotation.cos + angles, is_pair, 0.0), tl.load(rotation.sin + angles, is_pair, 0.0)
@@ -88,4 +90,5 @@ def rotate_and_store(
     _rotate_and_store[len(qkv), triton.cdiv(shape.heads + kv_heads, _TILE_HEADS)](
         qkv, rotation, slots, kv, 0 if slots is None else slots.stride(0),
         shape.heads, kv_heads, half, triton.next_power_of_2(half), _TILE_HEADS,
+        launch_pdl=supports_pdl(qkv.device),
     )  # fmt: skip
