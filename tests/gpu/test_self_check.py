@@ -52,7 +52,7 @@ def quicker_interpreter(monkeypatch):
     monkeypatch.setattr(
         GPUBackend,
         "usable_libraries",
-        lambda _, cache: [flash] if cache.is_full_attention and cache.pages.scales is None else [],
+        lambda _, cache: [flash] if cache.is_full_attention else [],
     )
 
 

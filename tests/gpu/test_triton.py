@@ -97,8 +97,10 @@ def test_the_online_softmax_rescales_scores_whose_exponentials_overflow_float32(
 
 
 @pytest.mark.parametrize("name", attention_ops(DEVICE))
-@pytest.mark.parametrize("order", [torch.arange, torch.randperm, descending])
-def test_a_library_takes_runs_of_the_context_in_its_fixed_shapes(name, order):
+@pytest.mark.parametrize(
+    ("order", "quantized_kv"), [(torch.arange, False), (torch.randperm, False), (descending, True)]
+)
+def test_a_library_takes_runs_of_the_context_in_its_fixed_shapes(name, order, quantized_kv):
     shapes = set()
 
     def recording_op(queries, keys, values, scale):
@@ -106,7 +108,9 @@ def test_a_library_takes_runs_of_the_context_in_its_fixed_shapes(name, order):
         return attention_ops(DEVICE)[name](queries, keys, values, scale=scale)
 
     steps = [(1, 210), (1, 120), (200, 107), (70, 1)]
-    subject(torch.float16).check_attention(64, 2, steps, order=order, library=small_library(recording_op))
+    subject(torch.float16, quantized_kv).check_attention(
+        64, 2, steps, order=order, library=small_library(recording_op)
+    )
     assert shapes and shapes <= {(queries, keys) for queries in (32, 64) for keys in (64, 128, 256)}
 
 

@@ -15,7 +15,11 @@ from longreach_engine.execution.gpu_runner import GPURunner
 from longreach_engine.kernels.gpu.autotune import fastest_library
 from longreach_engine.kernels.gpu.backend import GPUKVCache, TritonKernels
 from longreach_engine.kernels.gpu.kv_cache import TritonKVCache
-from longreach_engine.kernels.gpu.library_attention import AttentionLibrary, attention_ops
+from longreach_engine.kernels.gpu.library_attention import (
+    MAX_DEQUANTIZED_PAGES,
+    AttentionLibrary,
+    attention_ops,
+)
 from longreach_engine.kernels.gpu.skinny_gemm import ROW_TILES
 from longreach_engine.messages import MAX_LOGPROBS, Sampling
 from longreach_engine.model.decoder import Decoder
@@ -78,6 +82,8 @@ class GPUBackend:
         kv_bytes = runner.kv_cache.pages.size * pages_for(self.max_step_tokens)
         # torch's allocator frees nothing until it is told to, so what it holds now is the peak.
         peak = torch.cuda.memory_reserved() - reserved_before - kv_bytes
+        if isinstance(runner.kv_cache, TritonKVCache) and runner.kv_cache.pages.scales is not None:
+            peak += MAX_DEQUANTIZED_PAGES * sum(each.nbytes for each in runner.kv_cache.first_pages(1))
         del runner
         gc.collect()
         torch.cuda.empty_cache()
@@ -130,10 +136,12 @@ class GPUBackend:
     def usable_libraries(self, kv_cache: TritonKVCache) -> list[AttentionLibrary]:
         if not (self.fast_paths.attention_libraries and self._on_gpu):
             return []
-        quantized_kv = kv_cache.pages.scales is not None
-        if not kv_cache.is_full_attention or quantized_kv or self._sharded_kv:
+        if not kv_cache.is_full_attention or self._sharded_kv:
             return []
-        return [AttentionLibrary(name, op) for name, op in attention_ops(kv_cache.device).items()]
+        libraries = [AttentionLibrary(name, op) for name, op in attention_ops(kv_cache.device).items()]
+        if kv_cache.pages.scales is None:
+            return libraries
+        return [replace(library, max_run_pages=MAX_DEQUANTIZED_PAGES) for library in libraries]
 
     def _worst_case_chunk(self, request_id: int, tokens: int) -> Chunk:
         """A sequence's first chunk, with the sampling parameters that take the most memory."""

@@ -78,7 +78,7 @@ class TensorPages(_DevicePages):
     ) -> None:
         super().__init__(shape.page_bytes(dtype.itemsize, quantized), device)
         heads = shape.layers, 2, pages * PAGE_SIZE, shape.kv_heads
-        kv_dtype = torch.int8 if quantized else dtype
+        self.dtype, kv_dtype = dtype, torch.int8 if quantized else dtype
         self.kv = torch.empty(*heads, shape.head_size, dtype=kv_dtype, device=device)
         self.scales = torch.empty(*heads, 1, device=device) if quantized else None
 

@@ -20,6 +20,7 @@ from torch import Tensor
 from longreach_engine.config import FULL_ATTENTION, PAGE_SIZE, ModelShape
 from longreach_engine.kernels.attention_options import AttentionOptions
 from longreach_engine.kernels.gpu.dependent_launch import supports_pdl, wait_for_inputs
+from longreach_engine.kernels.gpu.int8_pairs import dot_keys, dot_values
 from longreach_engine.kernels.gpu.layout import LayerKV, Partials, padded_head_size
 from longreach_engine.kernels.gpu.merge import EMPTY_LSE
 from longreach_engine.kernels.gpu.split_k import TASK_COLUMNS, Task
@@ -44,6 +45,7 @@ class _Sizes(NamedTuple):
     tile_keys: tl.constexpr
     num_shards: tl.constexpr
     num_tables: tl.constexpr
+    pairs: tl.constexpr
 
 
 class _QueryTile(NamedTuple):
@@ -97,18 +99,26 @@ def _attend_tile(
     options: AttentionOptions, sizes: _Sizes, MASKED: tl.constexpr,
 ) -> _Softmax:  # fmt: skip
     """One step of the online softmax, over the tile of keys that begins at position `first_key`."""
-    offsets, dims = tl.arange(0, sizes.tile_keys), tl.arange(0, sizes.padded_head_size)[None, :]
+    PAIRS: tl.constexpr = sizes.pairs
+    PACKED: tl.constexpr = 2 if PAIRS else 1
+    offsets, dims = tl.arange(0, sizes.tile_keys), tl.arange(0, sizes.padded_head_size // PACKED)[None, :]
     page = tl.load(kv.page_table + first_key // _PAGE_SIZE * sizes.num_tables).to(tl.int64)
     first_slot = first_key & (_PAGE_SIZE - 1)  # in the page
-    SLOT_STRIDE: tl.constexpr = sizes.kv_heads * sizes.head_size
-    first_element = page * kv.layer.page_stride + first_slot * SLOT_STRIDE
+    SLOT_STRIDE: tl.constexpr = sizes.kv_heads * sizes.head_size // PACKED
+    first_element = page * (kv.layer.page_stride // PACKED) + first_slot * SLOT_STRIDE
     elements = first_element + (offsets[:, None] * SLOT_STRIDE + dims)
-    head_offset, mask = kv.head * sizes.head_size, dims < sizes.head_size
+    head_offset, mask = kv.head * (sizes.head_size // PACKED), dims < sizes.head_size // PACKED
     if MASKED:  # an unwritten slot may hold NaN from the page's last owner, and 0 * NaN is NaN
         mask = mask & (first_key + offsets[:, None] < stop)
 
-    keys = tl.load(kv.layer.k_cache + head_offset + elements, mask, 0).to(rows.queries.dtype)
-    scores = tl.dot(rows.queries, tl.trans(keys), input_precision="ieee")
+    if PAIRS:
+        scores = dot_keys(
+            rows.queries,
+            tl.load(kv.layer.k_cache.to(tl.pointer_type(tl.int16)) + head_offset + elements, mask, 0),
+        )
+    else:
+        keys = tl.load(kv.layer.k_cache + head_offset + elements, mask, 0).to(rows.queries.dtype)
+        scores = tl.dot(rows.queries, tl.trans(keys), input_precision="ieee")
     if kv.layer.k_scales is not None:
         scale_offsets = page * kv.layer.scales_page_stride + (first_slot + offsets) * sizes.kv_heads
         is_written = first_key + offsets < stop
@@ -121,16 +131,19 @@ def _attend_tile(
     max_score = tl.maximum(state.max_score, tl.max(scores, 1) * BASE_2_SCALE)
     weights = tl.exp2(scores * BASE_2_SCALE - max_score[:, None])
     rescale = tl.exp2(state.max_score - max_score)
-    values = tl.load(kv.layer.v_cache + head_offset + elements, mask, 0)
     weight_sum = state.weight_sum * rescale + tl.sum(weights, 1)
     if kv.layer.v_scales is not None:  # there are fewer weights to scale than values
         weights *= tl.load(kv.layer.v_scales + kv.head + scale_offsets, is_written, 0.0)[None, :] * _INT8_GAIN
-    weighted_values = tl.dot(
-        weights.to(keys.dtype),
-        values.to(keys.dtype),
-        state.weighted_values * rescale[:, None],
-        input_precision="ieee",
-    )
+    weights, weighted_values = weights.to(rows.queries.dtype), state.weighted_values * rescale[:, None]
+    if PAIRS:
+        weighted_values = dot_values(
+            weights,
+            tl.load(kv.layer.v_cache.to(tl.pointer_type(tl.int16)) + head_offset + elements, mask, 0),
+            weighted_values,
+        )
+    else:
+        values = tl.load(kv.layer.v_cache + head_offset + elements, mask, 0).to(weights.dtype)
+        weighted_values = tl.dot(weights, values, weighted_values, input_precision="ieee")
     return _Softmax(weighted_values, max_score, weight_sum)
 
 
@@ -259,6 +272,7 @@ class AttentionLaunch:
             tile_keys=tl.constexpr(tile.keys),
             num_shards=tl.constexpr(shard.step),
             num_tables=tl.constexpr(num_tables),
+            pairs=tl.constexpr(tile.pairs),
         )
 
     def run(

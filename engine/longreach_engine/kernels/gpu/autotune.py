@@ -59,9 +59,14 @@ def fastest_library(
 
 def _random_prefill(kv_cache: TritonKVCache, context_len: int, query_len: int) -> tuple[Batch, Tensor]:
     """Fill the first pages of layer 0 with noise. Returns a batch of one chunk on them, and its qkv."""
-    shape, kv, length = kv_cache.shape, kv_cache.pages.kv[0], context_len + query_len
-    kv[:, :length].normal_()
-    qkv = kv.new_empty(query_len, (shape.heads + 2 * shape.kv_heads) * shape.head_size).normal_()
+    shape, pages, length = kv_cache.shape, kv_cache.pages, context_len + query_len
+    if pages.scales is None:
+        pages.kv[0, :, :length].normal_()
+    else:
+        pages.kv[0, :, :length].random_(-127, 128)
+        pages.scales[0, :, :length].uniform_(0.01, 0.02)
+    width = (shape.heads + 2 * shape.kv_heads) * shape.head_size
+    qkv = pages.kv.new_empty(query_len, width, dtype=pages.dtype).normal_()
     metadata = AttentionMetadata(
         context_lens=np.array([context_len], np.int32),
         query_lens=np.array([query_len], np.int32),
@@ -85,9 +90,9 @@ def _timed(work: Callable[[], Tensor]) -> tuple[Tensor, float]:
 
 def _warm_up(library: AttentionLibrary, kv_cache: TritonKVCache, max_pages: int) -> None:
     """Call the library on every shape that it will meet, so that no request waits for it to plan one."""
-    shape, (keys, values) = kv_cache.shape, kv_cache.pages.kv[0]
-    for query_size in library.query_sizes:
-        queries = keys.new_zeros(query_size, shape.heads, shape.head_size)
-        for pages in library.run_sizes(max_pages):
-            slots = slice(pages * PAGE_SIZE)
-            library.attend(queries, keys[slots], values[slots], shape.softmax_scale)
+    shape = kv_cache.shape
+    for pages in library.run_sizes(max_pages):
+        keys, values = kv_cache.first_pages(pages)
+        for query_size in library.query_sizes:
+            queries = keys.new_zeros(query_size, shape.heads, shape.head_size)
+            library.attend(queries, keys, values, shape.softmax_scale)

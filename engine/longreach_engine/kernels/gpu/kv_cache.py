@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from longreach_engine.config import ModelShape
+from longreach_engine.config import PAGE_SIZE, ModelShape
 from longreach_engine.kernels.batch import AttentionMetadata, Batch
 from longreach_engine.kernels.gpu.layout import LayerKV, Partials
-from longreach_engine.kernels.gpu.library_attention import MAX_RUNS
+from longreach_engine.kernels.gpu.library_attention import MAX_RUNS, read_run
 from longreach_engine.kernels.gpu.merge import merge_partials
 from longreach_engine.kernels.gpu.paged_attention import PagedAttention, TritonForwardContext
 from longreach_engine.kernels.gpu.split_k import max_partials
@@ -57,6 +57,10 @@ class TritonKVCache(PagedAttention):
             return AttentionState(out, lse)
 
         return attend
+
+    def first_pages(self, count: int) -> list[Tensor]:
+        """The first layer's keys and values there, as an attention library takes them."""
+        return read_run(self._layers[0], slice(count * PAGE_SIZE), self.pages.dtype)
 
     def gather_pages(self, layer: int, pages: np.ndarray) -> list[Tensor]:
         return self.pages.gather_pages(layer, pages)

@@ -6,6 +6,7 @@ result is one more split-K partial. The libraries build a plan for each new shap
 in a few fixed sizes, all warmed up at start-up.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from longreach_engine.config import PAGE_SIZE, ModelShape, pages_for
 from longreach_engine.kernels.batch import AttentionMetadata
@@ -21,6 +23,7 @@ from longreach_engine.kernels.gpu.layout import LayerKV, Partials
 from longreach_engine.kernels.gpu.split_k import Ints
 
 MAX_RUNS = 4  # for one chunk, since each run costs a partial for every token
+MAX_DEQUANTIZED_PAGES = 1024  # the longest run of int8 KV, which is copied for the library
 
 # (queries, keys, values, scale=), each [1, heads, tokens, head size] -> (output, log-sum-exp, ...)
 type AttentionOp = Callable[..., tuple[Any, ...]]
@@ -33,6 +36,17 @@ def attention_ops(device: torch.device) -> dict[str, AttentionOp]:
         return {"flash": aten._scaled_dot_product_flash_attention_for_cpu}
     cudnn = partial(aten._scaled_dot_product_cudnn_attention, attn_bias=None, compute_log_sumexp=True)
     return {"cudnn": cudnn, "flash": aten._scaled_dot_product_flash_attention}
+
+
+def read_run(kv: LayerKV, slots: slice, dtype: torch.dtype) -> list[Tensor]:
+    """The keys and the values in those slots: views of the cache, or dequantized copies."""
+    runs = []
+    for cache, scales in ((kv.k_cache, kv.k_scales), (kv.v_cache, kv.v_scales)):
+        run = cache.flatten(0, 1)[slots]  # a view, in the uniform layout
+        if scales is not None:
+            run = torch.mul(run, scales.flatten(0, 1)[slots], out=torch.empty_like(run, dtype=dtype))
+        runs.append(run)
+    return runs
 
 
 @dataclass(frozen=True)
@@ -56,6 +70,7 @@ class AttentionLibrary:
     op: AttentionOp
     query_sizes: tuple[int, ...] = (2048, 512)  # largest first
     min_run_pages: int = 64  # a run has this many pages, times a power of two
+    max_run_pages: int = sys.maxsize
 
     @property
     def min_query_size(self) -> int:
@@ -63,7 +78,7 @@ class AttentionLibrary:
 
     def run_sizes(self, max_pages: int) -> list[int]:
         """The sizes of run, in pages, up to `max_pages`. The largest is first."""
-        powers = range((max_pages // self.min_run_pages).bit_length())
+        powers = range((min(max_pages, self.max_run_pages) // self.min_run_pages).bit_length())
         return [self.min_run_pages << power for power in reversed(powers)]
 
     def take_runs(self, metadata: AttentionMetadata) -> DividedAttention:
@@ -99,14 +114,17 @@ class AttentionLibrary:
         own_partials = slice(partial_starts[first], partial_starts[stop])
         outs, lses = (each[own_partials].unflatten(0, (chunk.num_tokens, -1)) for each in partials)
         queries = qkv[first:stop].unflatten(1, (-1, shape.head_size))[:, : shape.heads]
-        keys, values = kv.k_cache.flatten(0, 1), kv.v_cache.flatten(0, 1)  # views, in the uniform layout
+        batches = []
         for tokens, padded_size in self._query_batches(chunk.num_tokens):
-            count = tokens.stop - tokens.start
-            padded = qkv.new_empty(padded_size, shape.heads, shape.head_size)
-            padded[:count], padded[count:] = queries[tokens], 0
-            for index, slots in enumerate(chunk.slot_ranges, start=-len(chunk.slot_ranges)):
-                out, lse = self.attend(padded, keys[slots], values[slots], shape.softmax_scale)
+            batch = queries[tokens]
+            batches.append((tokens, functional.pad(batch, (0, 0, 0, 0, 0, padded_size - len(batch)))))
+        for index, slots in enumerate(chunk.slot_ranges, start=-len(chunk.slot_ranges)):
+            keys, values = read_run(kv, slots, qkv.dtype)
+            for tokens, padded in batches:
+                out, lse = self.attend(padded, keys, values, shape.softmax_scale)
+                count = tokens.stop - tokens.start
                 outs[tokens, index], lses[tokens, index] = out[:count], lse[:count]
+            del keys, values  # so that only one run is dequantized at a time
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         """The inputs and the output are [tokens, heads, head size], and the log-sum-exp [tokens, heads]."""
@@ -120,7 +138,7 @@ class AttentionLibrary:
         for stretch in np.flatnonzero(np.diff(bounds) >= self.min_run_pages):
             pages = sorted_pages[bounds[stretch] : bounds[stretch + 1]]
             for size in self.run_sizes(len(pages)):
-                if size <= len(pages):
+                while size <= len(pages):
                     yield pages[:size]
                     pages = pages[size:]
 

@@ -22,6 +22,7 @@ class TileConfig:
     num_warps: int
     num_stages: int
     wave: int  # how many tasks the device runs at once, for each KV head
+    pairs: bool = False
 
     def max_tasks(self, query_tiles: int) -> int:
         """The most tasks that split-K makes of that many query tiles: a few whole waves."""

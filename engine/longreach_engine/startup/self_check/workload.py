@@ -6,9 +6,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import cast
 
-import torch
-
-from longreach_engine.config import PAGE_SIZE
 from longreach_engine.core import EngineCore
 from longreach_engine.errors import StartupError
 from longreach_engine.execution.gpu_backend import GPUBackend
@@ -108,12 +105,12 @@ def _libraries_that_run(model: LoadedModel) -> list[AttentionLibrary]:
         return []
     if not isinstance(runner.kv_cache, TritonKVCache):
         return []
-    kv = torch.zeros_like(runner.kv_cache.pages.kv[0, 0, : _LIBRARY_RUN_PAGES * PAGE_SIZE])
-    queries = kv.new_zeros(_LIBRARY_QUERIES, shape.heads, shape.head_size)
+    keys, values = runner.kv_cache.first_pages(_LIBRARY_RUN_PAGES)
+    queries = keys.new_zeros(_LIBRARY_QUERIES, shape.heads, shape.head_size)
     libraries = []
     for library in backend.usable_libraries(runner.kv_cache):
         with suppress(RuntimeError):  # it lacks this device, dtype or head size, as autotuning will report
-            library.attend(queries, kv, kv, shape.softmax_scale)
+            library.attend(queries, keys, values, shape.softmax_scale)
             libraries.append(
                 replace(library, query_sizes=(_LIBRARY_QUERIES,), min_run_pages=_LIBRARY_RUN_PAGES)
             )
