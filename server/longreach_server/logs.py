@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, override
 
 from longreach_server.settings import LogFormat, LogLevel
 
@@ -57,6 +57,7 @@ def _fields(record: logging.LogRecord) -> dict[str, Any]:
 
 
 class JsonFormatter(logging.Formatter):
+    @override
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": _timestamp(record),
@@ -70,6 +71,7 @@ class JsonFormatter(logging.Formatter):
 class TextFormatter(logging.Formatter):
     """Only a record starts at the margin: a traceback is indented, and control characters are escaped."""
 
+    @override
     def format(self, record: logging.LogRecord) -> str:
         first, *rest = (
             line if line.isprintable() else repr(line)[1:-1] for line in super().format(record).split("\n")
@@ -95,6 +97,7 @@ class _BackgroundHandler(logging.Handler):
         self._writer = threading.Thread(target=self._write_batches, name="log", daemon=True)
         self._writer.start()
 
+    @override
     def emit(self, record: logging.LogRecord) -> None:
         if self._lines.qsize() >= _MAX_BACKLOG:
             self._dropped += 1

@@ -9,7 +9,7 @@ import json
 import re
 from collections.abc import Callable, Coroutine
 from contextlib import ExitStack
-from typing import Any, get_type_hints
+from typing import Any, get_type_hints, override
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -28,6 +28,7 @@ _JSON_TYPE = re.compile(r"\s*application/([^;]*\+)?json\s*(;|$)", re.IGNORECASE)
 
 
 class BodyRoute(APIRoute):
+    @override
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         if not (body_type := get_type_hints(self.endpoint, include_extras=True).get("body")):
             return super().get_route_handler()

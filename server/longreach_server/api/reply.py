@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Iterable
 from functools import partial
-from typing import Protocol
+from typing import Protocol, override
 
 from fastapi import Response
 from pydantic_core import to_json
@@ -91,6 +91,7 @@ class Reply(Response):
             Generation(context.service, job, partial(self._enqueue, index)) for index, job in enumerate(jobs)
         ]
 
+    @override
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def wait_for_disconnect() -> None:
             while (await receive())["type"] != "http.disconnect":

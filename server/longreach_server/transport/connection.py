@@ -8,7 +8,7 @@ import asyncio
 import re
 from contextlib import suppress
 from http import HTTPStatus
-from typing import Any
+from typing import Any, override
 from urllib.parse import unquote
 
 import h11
@@ -40,11 +40,13 @@ class Connection(H11Protocol):
         self._refused = False
         self.app = self._serve
 
+    @override
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._slots.opened(self)
         self._timer = self.loop.call_later(HEAD_SECONDS, self._time_out)
 
+    @override
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._slots.closed(self)
@@ -52,6 +54,7 @@ class Connection(H11Protocol):
         self._unset_keepalive_if_required()
         self.app = None  # it refers back to this connection, and full garbage collections are rare
 
+    @override
     def data_received(self, data: bytes) -> None:
         if self._refused:
             return
@@ -62,6 +65,7 @@ class Connection(H11Protocol):
         if self.conn.their_state is h11.IDLE and not self._timer:
             self._timer = self.loop.call_later(HEAD_SECONDS, self._time_out)
 
+    @override
     def handle_events(self) -> None:
         """Uvicorn calls this after each read, and after each response that leaves the connection open."""
         super().handle_events()
@@ -71,14 +75,17 @@ class Connection(H11Protocol):
             self._cancel_timer()
         self._update_idleness()
 
+    @override
     def on_response_complete(self) -> None:
         super().on_response_complete()
         self._update_idleness()
 
+    @override
     def pause_writing(self) -> None:
         super().pause_writing()
         self._update_idleness()
 
+    @override
     def resume_writing(self) -> None:
         super().resume_writing()
         self._update_idleness()
@@ -93,10 +100,12 @@ class Connection(H11Protocol):
         self.transport.close()  # once its buffer has been written
         self._abort_later()
 
+    @override
     def send_400_response(self, msg: str) -> None:
         problem = f"The request is not valid HTTP/1.x, or its headers are over {MAX_HEAD >> 10} KiB."
         self._refuse(HTTPException(400, problem))
 
+    @override
     def _should_upgrade(self) -> bool:
         """A server may ignore Upgrade, and answer in HTTP/1.1."""
         return False

@@ -7,6 +7,7 @@ import socket
 import time
 from functools import partial
 from types import FrameType
+from typing import override
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -45,6 +46,7 @@ class HttpServer(uvicorn.Server):
         self._slots = ConnectionSlots(max_connections)
         self._new_connection = partial(Connection, config, self.server_state, self._slots, service.metrics)
 
+    @override
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup([])
         (listener,) = sockets or []
@@ -69,12 +71,14 @@ class HttpServer(uvicorn.Server):
                 _log.warning("A connection could not be accepted: %s", error)
                 await asyncio.sleep(_POLL_SECONDS)
 
+    @override
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Uvicorn's own raises the signal again after serving, which would skip the engine's shutdown."""
         if self.should_exit and sig == signal.SIGINT:
             self._skip_drain = True
         self.should_exit = True
 
+    @override
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         deadline, requests = time.monotonic() + _DRAIN_SECONDS, self.server_state.tasks
         _log.info(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self, override
 
 from pydantic import Field, model_validator
 
@@ -142,6 +142,7 @@ class MessagesRequest(ConversationRequest):
             self.prompt_cache_options = CacheOptions(ttl=ttl, prewarm=self.prompt_cache_options.prewarm)
         return self
 
+    @override
     def neutral_messages(self) -> list[Message]:
         system = join_texts(*(_without_billing_header(block.as_text()) for block in self.system))
         turns = self.context_management.apply(
@@ -149,10 +150,12 @@ class MessagesRequest(ConversationRequest):
         )
         return [Message("system", system), *turns] if system else turns
 
+    @override
     def neutral_tools(self) -> list[Tool]:
         own = [tool for tool in self.tools if tool.type == "custom"]
         return [Tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in own]
 
+    @override
     def template_variables(self, defaults: Json) -> Json:
         """Thinking is off unless asked for. The server's default decides what the request leaves open."""
         mode = self.thinking.type if self.thinking else None
@@ -163,6 +166,7 @@ class MessagesRequest(ConversationRequest):
             {"reasoning_effort": self.output_config.effort} if self.output_config.effort else {}
         )
 
+    @override
     def reply_options(self) -> ReplyOptions:
         choice, form = self.tool_choice, self.output_config.format
         return ReplyOptions(

@@ -1,5 +1,7 @@
 """POST /v1/chat/completions"""
 
+from typing import override
+
 from fastapi import APIRouter, Response
 
 from longreach_server.api.body_route import BodyRoute
@@ -39,6 +41,7 @@ class _Chat(Choices):
         if request.return_token_ids:
             self._first_chunk_fields["prompt_token_ids"] = list(self._jobs[0].prompt.tokens)
 
+    @override
     def content(self, index: int, deltas: list[Delta], first: bool) -> Json:
         streamed, events = self._request.stream, [event for delta in deltas for event in delta.events]
         text = "".join(event.text for event in events if isinstance(event, Text))

@@ -1,7 +1,7 @@
 """A Chat Completions request."""
 
 from collections.abc import Iterable
-from typing import Annotated, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, ClassVar, Literal, Self, TypeVar, override
 
 from pydantic import AliasChoices, Discriminator, Field, Tag, model_validator
 
@@ -113,18 +113,23 @@ class ChatRequest(ChoicesRequest, ConversationRequest):
         self.max_tokens = self.max_completion_tokens or self.max_tokens
         return self
 
+    @override
     def arguments_as_text(self) -> Iterable[str]:
         return (call.function.arguments for message in self.messages for call in message.tool_calls)
 
+    @override
     def neutral_messages(self) -> list[Message]:
         return [message.neutral() for message in self.messages]
 
+    @override
     def neutral_tools(self) -> list[Tool]:
         return [tool.function.neutral() for tool in self.tools]
 
+    @override
     def template_variables(self, defaults: Json) -> Json:
         return defaults | effort_variables(self.reasoning_effort)
 
+    @override
     def reply_options(self) -> ReplyOptions:
         answer = self.response_format.answer_format()
         if isinstance(self.tool_choice, str):

@@ -1,7 +1,7 @@
 """POST /v1/completions"""
 
 from array import array
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, override
 
 from fastapi import APIRouter, Response
 from pydantic import BeforeValidator, Discriminator, Field, Tag
@@ -77,6 +77,7 @@ class _Completion(Choices):
         skipped = self._tokenizer.control_ids if request.skip_special_tokens else frozenset()
         self._echoes = [self._echo(job, skipped) for job in self._jobs[:: request.n] if request.echo]
 
+    @override
     def content(self, index: int, deltas: list[Delta], first: bool) -> Json:
         job = self._jobs[index]
         text = "".join(

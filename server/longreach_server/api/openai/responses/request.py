@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, override
 
 from pydantic import Discriminator, Field, Tag, field_validator, model_validator
 
@@ -164,10 +164,12 @@ class ResponseRequest(ConversationRequest):
             raise RequestError(f"With its namespaces, tools has more than the limit of {MAX_TOOLS}.", "tools")
         return flat
 
+    @override
     def arguments_as_text(self) -> Iterable[str]:
         items = [] if isinstance(self.input, str) else self.input
         return (item.arguments for item in items if isinstance(item, CallItem))
 
+    @override
     def neutral_messages(self) -> list[Message]:
         messages = [Message("system", self.instructions)] if self.instructions else []
         if isinstance(self.input, str):
@@ -188,12 +190,15 @@ class ResponseRequest(ConversationRequest):
                 has_calls = bool(part.calls)
         return [*messages, *map(merge_messages, turns)]
 
+    @override
     def neutral_tools(self) -> list[Tool]:
         return [flat.tool for flat in self.flat_tools]
 
+    @override
     def template_variables(self, defaults: Json) -> Json:
         return defaults | effort_variables(self.reasoning.effort)
 
+    @override
     def reply_options(self) -> ReplyOptions:
         options = ReplyOptions(
             parallel_calls=self.parallel_tool_calls, answer=self.text.format.answer_format()
