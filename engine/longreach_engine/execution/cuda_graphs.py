@@ -3,6 +3,7 @@
 The kernels read a batch's layout from device memory, so one graph serves any mix of decodes and prefill
 chunks with its number of tokens. A graph holds `Decoder.begin`, with its all-reduces. The last block and the
 LM head have a row for each of the logits wanted, so they are launched eagerly, while the graph runs.
+If many blocks at the end share KV, decodes get further graphs that hold those too.
 """
 
 from bisect import bisect_left
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from longreach_engine.execution.runner import build_batch
 from longreach_engine.kernels.batch import Batch
-from longreach_engine.kernels.gpu.kv_cache import TritonKVCache
+from longreach_engine.kernels.gpu.backend import GPUKVCache
 from longreach_engine.kernels.interface import ForwardContext
 from longreach_engine.model.decoder import Decoder
 from longreach_engine.plan import Chunk, Plan
@@ -23,10 +24,7 @@ from longreach_engine.positions.rotary_embedding import RotaryEmbedding
 
 _CAPTURE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224)
 _MAX_MIXED_TOKENS = 256  # a larger step's arithmetic outlasts its launches
-# Upper bounds for the static input buffer.
-_BYTES_PER_TOKEN = 4096  # a token's inputs, apart from its page table
-_BYTES_PER_PAGE_ID = 4
-_SPLIT_K_BYTES = 1 << 17  # the tasks that split-K adds
+_MAX_EAGER_BLOCKS = 2  # of a decode; the host would take longer to launch more than the graph takes to run
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,7 @@ class StepGraphs:
     def __init__(
         self,
         decoder: Decoder[Tensor],
-        kv_cache: TritonKVCache,
+        kv_cache: GPUKVCache,
         rotary_embedding: RotaryEmbedding,
         max_running: int,
         max_mixed_tokens: int,
@@ -59,15 +57,18 @@ class StepGraphs:
         self._takes_prefills = max_mixed_tokens > 0
         largest = max(max_running, min(max_mixed_tokens, _MAX_MIXED_TOKENS))
         self._sizes = [*(size for size in _CAPTURE_SIZES if size < largest), largest]
-        token_bytes = _BYTES_PER_TOKEN + _BYTES_PER_PAGE_ID * max_sequence_pages
-        input_bytes = largest * token_bytes + _SPLIT_K_BYTES
-        self.static_inputs = torch.empty(input_bytes, dtype=torch.uint8, device=device)
+        self.static_inputs = kv_cache.allocate_static_inputs(largest, max_sequence_pages)
         self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
-        self._decoders = {}
+        self._decoders, self._whole_decoders = {}, {}
         # The largest is captured first, so that the others fit in the memory that it leaves in the pool.
         for size in reversed(self._sizes):
             context = kv_cache.bind(build_batch([self._padding] * size, rotary_embedding), self.static_inputs)
             self._decoders[size] = _CapturedDecoder(**vars(decoder), replay=self._capture(decoder, context))
+            if len(decoder.blocks) - decoder.last_writer > _MAX_EAGER_BLOCKS:
+                whole = replace(decoder, last_writer=len(decoder.blocks))
+                self._whole_decoders[size] = _CapturedDecoder(
+                    **vars(whole), replay=self._capture(whole, context)
+                )
 
     def pad(self, plan: Plan) -> Plan:
         """Fill the plan up to a graph's size, if one holds it, with decodes that write to `padding_page`."""
@@ -83,7 +84,10 @@ class StepGraphs:
     def decoder_for(self, batch: Batch) -> Decoder[Tensor] | None:
         """The decoder that replays this batch's graph, if it has one."""
         tokens = len(batch.tokens)
-        return self._decoders.get(tokens) if self._holds(tokens, len(batch.attention.query_lens)) else None
+        if not self._holds(tokens, len(batch.attention.query_lens)):
+            return None
+        every_row = len(batch.logits_indices) == tokens
+        return (self._whole_decoders if every_row and self._whole_decoders else self._decoders).get(tokens)
 
     def _holds(self, tokens: int, chunks: int) -> bool:
         """Padding does not change this."""

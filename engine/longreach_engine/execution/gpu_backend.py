@@ -13,9 +13,14 @@ from longreach_engine.execution.cuda_graphs import StepGraphs
 from longreach_engine.execution.fast_paths import ALL_FAST_PATHS, FastPaths
 from longreach_engine.execution.gpu_runner import GPURunner
 from longreach_engine.kernels.gpu.autotune import fastest_library
-from longreach_engine.kernels.gpu.backend import TritonKernels
+from longreach_engine.kernels.gpu.backend import GPUKVCache, TritonKernels
 from longreach_engine.kernels.gpu.kv_cache import TritonKVCache
-from longreach_engine.kernels.gpu.library_attention import AttentionLibrary, attention_ops
+from longreach_engine.kernels.gpu.library_attention import (
+    MAX_DEQUANTIZED_PAGES,
+    AttentionLibrary,
+    attention_ops,
+)
+from longreach_engine.kernels.gpu.skinny_gemm import ROW_TILES
 from longreach_engine.messages import MAX_LOGPROBS, Sampling
 from longreach_engine.model.decoder import Decoder
 from longreach_engine.plan import MAX_SCORED_ROWS, Chunk, LogitsEdits, SamplingMetadata, Scoring
@@ -56,6 +61,7 @@ class GPUBackend:
             torch.device(device),
             max_batch_tokens=self.max_step_tokens + config.max_running,
             quantized_kv=config.kv_dtype == "int8",
+            skinny_gemm=fast_paths.skinny_gemm,
             native_8bit=fast_paths.native_8bit,
         )
 
@@ -76,6 +82,8 @@ class GPUBackend:
         kv_bytes = runner.kv_cache.pages.size * pages_for(self.max_step_tokens)
         # torch's allocator frees nothing until it is told to, so what it holds now is the peak.
         peak = torch.cuda.memory_reserved() - reserved_before - kv_bytes
+        if isinstance(runner.kv_cache, TritonKVCache) and runner.kv_cache.pages.scales is not None:
+            peak += MAX_DEQUANTIZED_PAGES * sum(each.nbytes for each in runner.kv_cache.first_pages(1))
         del runner
         gc.collect()
         torch.cuda.empty_cache()
@@ -95,7 +103,9 @@ class GPUBackend:
         scored_tokens = min(MAX_SCORED_ROWS, self.max_step_tokens)
         scoring = Scoring(array("i", [0] * scored_tokens), MAX_LOGPROBS)
         runner.run([replace(self._worst_case_chunk(0, scored_tokens), scoring=scoring), *decodes])
-        runner.run([self._worst_case_chunk(0, 1)])
+        for rows in (1, *ROW_TILES):  # each variant of the skinny GEMMs
+            count = min(rows, self.max_step_tokens + self._max_running)
+            runner.run([self._worst_case_chunk(request_id, 1) for request_id in range(count)])
         return runner
 
     @torch.inference_mode()
@@ -104,26 +114,34 @@ class GPUBackend:
     ) -> GPURunner:
         padding_page = capacity.pages  # one more than the scheduler knows of
         kv_cache = self._allocate_kv_cache(capacity.pages + 1, rotary_embedding)
-        query_len = min(self.max_step_tokens, _AUTOTUNE_TOKENS)
-        library = fastest_library(kv_cache, self._usable_libraries(kv_cache), query_len, capacity.limit)
-        kv_cache.library = library
-        if library:
-            self.name, self.alignment = f"triton and {library.name}", library.min_query_size
+        if isinstance(kv_cache, TritonKVCache):
+            self._choose_library(kv_cache, capacity.limit)
         return self._new_runner(decoder, kv_cache, rotary_embedding, pages_for(capacity.limit), padding_page)
 
-    def _allocate_kv_cache(self, pages: int, rotary_embedding: RotaryEmbedding) -> TritonKVCache:
+    def _choose_library(self, kv_cache: TritonKVCache, limit: int) -> None:
+        query_len = min(self.max_step_tokens, _AUTOTUNE_TOKENS)
+        kv_cache.library = library = fastest_library(
+            kv_cache, self.usable_libraries(kv_cache), query_len, limit
+        )
+        if library:
+            self.name, self.alignment = f"triton and {library.name}", library.min_query_size
+
+    def _allocate_kv_cache(self, pages: int, rotary_embedding: RotaryEmbedding) -> GPUKVCache:
         kv_cache = self.kernels.allocate_kv_cache(pages, rotary_embedding.grouping)
-        kv_cache.shares_prefix_reads &= self.fast_paths.cascade_attention and not self._sharded_kv
+        for group in kv_cache.groups:
+            group.shares_prefix_reads &= self.fast_paths.cascade_attention and not self._sharded_kv
         kv_cache.pages.host_buffers.pinned &= self.fast_paths.pinned_pages
         return kv_cache
 
-    def _usable_libraries(self, kv_cache: TritonKVCache) -> list[AttentionLibrary]:
+    def usable_libraries(self, kv_cache: TritonKVCache) -> list[AttentionLibrary]:
         if not (self.fast_paths.attention_libraries and self._on_gpu):
             return []
-        quantized_kv = kv_cache.pages.scales is not None
-        if not kv_cache.is_full_attention or quantized_kv or self._sharded_kv:
+        if not kv_cache.is_full_attention or self._sharded_kv:
             return []
-        return [AttentionLibrary(name, op) for name, op in attention_ops(kv_cache.device).items()]
+        libraries = [AttentionLibrary(name, op) for name, op in attention_ops(kv_cache.device).items()]
+        if kv_cache.pages.scales is None:
+            return libraries
+        return [replace(library, max_run_pages=MAX_DEQUANTIZED_PAGES) for library in libraries]
 
     def _worst_case_chunk(self, request_id: int, tokens: int) -> Chunk:
         """A sequence's first chunk, with the sampling parameters that take the most memory."""
@@ -141,7 +159,7 @@ class GPUBackend:
     def _new_runner(
         self,
         decoder: Decoder[Tensor],
-        kv_cache: TritonKVCache,
+        kv_cache: GPUKVCache,
         rotary_embedding: RotaryEmbedding,
         max_sequence_pages: int,
         padding_page: int,

@@ -3,8 +3,8 @@
 A program runs one task of `split_k.py` for one KV head, and writes a partial for each of its tokens.
 `merge.py` then combines each token's partials.
 
-    qkv           [tokens, heads + 2 * KV heads, head size]; only the queries are read
-    page_tables   the page ids of all chunks, end to end
+    qkv           [tokens, heads and any others, head size]; only the queries are read
+    page_tables   [entries, tables] the page ids of all chunks, end to end. A layer uses one column.
     tasks         [tasks, TASK_COLUMNS]
     layer_kv      as in `layout.py`, and so are the partials
 """
@@ -19,6 +19,8 @@ from torch import Tensor
 
 from longreach_engine.config import FULL_ATTENTION, PAGE_SIZE, ModelShape
 from longreach_engine.kernels.attention_options import AttentionOptions
+from longreach_engine.kernels.gpu.dependent_launch import supports_pdl, wait_for_inputs
+from longreach_engine.kernels.gpu.int8_pairs import dot_keys, dot_values
 from longreach_engine.kernels.gpu.layout import LayerKV, Partials, padded_head_size
 from longreach_engine.kernels.gpu.merge import EMPTY_LSE
 from longreach_engine.kernels.gpu.split_k import TASK_COLUMNS, Task
@@ -29,6 +31,7 @@ _PAGE_SIZE = tl.constexpr(PAGE_SIZE)
 _FULL_ATTENTION = tl.constexpr(FULL_ATTENTION)
 _TASK_COLUMNS = tl.constexpr(TASK_COLUMNS)
 _LN_2 = tl.constexpr(math.log(2))
+_INT8_GAIN = tl.constexpr(64)  # keeps softmax weights times the values' scales from underflowing float16
 
 
 class _Sizes(NamedTuple):
@@ -41,6 +44,8 @@ class _Sizes(NamedTuple):
     tile_rows: tl.constexpr
     tile_keys: tl.constexpr
     num_shards: tl.constexpr
+    num_tables: tl.constexpr
+    pairs: tl.constexpr
 
 
 class _QueryTile(NamedTuple):
@@ -94,19 +99,29 @@ def _attend_tile(
     options: AttentionOptions, sizes: _Sizes, MASKED: tl.constexpr,
 ) -> _Softmax:  # fmt: skip
     """One step of the online softmax, over the tile of keys that begins at position `first_key`."""
-    offsets, dims = tl.arange(0, sizes.tile_keys), tl.arange(0, sizes.padded_head_size)[None, :]
-    table_index = first_key // _PAGE_SIZE
-    first_slot = (tl.load(kv.page_table + table_index).to(tl.int64) - table_index) * _PAGE_SIZE + first_key
-    SLOT_STRIDE: tl.constexpr = sizes.kv_heads * sizes.head_size
-    elements = first_slot * SLOT_STRIDE + (offsets[:, None] * SLOT_STRIDE + dims)
-    head_offset, mask = kv.head * sizes.head_size, dims < sizes.head_size
+    PAIRS: tl.constexpr = sizes.pairs
+    PACKED: tl.constexpr = 2 if PAIRS else 1
+    offsets, dims = tl.arange(0, sizes.tile_keys), tl.arange(0, sizes.padded_head_size // PACKED)[None, :]
+    page = tl.load(kv.page_table + first_key // _PAGE_SIZE * sizes.num_tables).to(tl.int64)
+    first_slot = first_key & (_PAGE_SIZE - 1)  # in the page
+    SLOT_STRIDE: tl.constexpr = sizes.kv_heads * sizes.head_size // PACKED
+    first_element = page * (kv.layer.page_stride // PACKED) + first_slot * SLOT_STRIDE
+    elements = first_element + (offsets[:, None] * SLOT_STRIDE + dims)
+    head_offset, mask = kv.head * (sizes.head_size // PACKED), dims < sizes.head_size // PACKED
     if MASKED:  # an unwritten slot may hold NaN from the page's last owner, and 0 * NaN is NaN
         mask = mask & (first_key + offsets[:, None] < stop)
 
-    keys = tl.load(kv.layer.k_cache + head_offset + elements, mask, 0).to(rows.queries.dtype)
-    scores = tl.dot(rows.queries, tl.trans(keys), input_precision="ieee")
+    if PAIRS:
+        scores = dot_keys(
+            rows.queries,
+            tl.load(kv.layer.k_cache.to(tl.pointer_type(tl.int16)) + head_offset + elements, mask, 0),
+        )
+    else:
+        keys = tl.load(kv.layer.k_cache + head_offset + elements, mask, 0).to(rows.queries.dtype)
+        scores = tl.dot(rows.queries, tl.trans(keys), input_precision="ieee")
     if kv.layer.k_scales is not None:
-        scale_offsets, is_written = (first_slot + offsets) * sizes.kv_heads, first_key + offsets < stop
+        scale_offsets = page * kv.layer.scales_page_stride + (first_slot + offsets) * sizes.kv_heads
+        is_written = first_key + offsets < stop
         scores *= tl.load(kv.layer.k_scales + kv.head + scale_offsets, is_written, 0.0)[None, :]
     if MASKED:
         distances = rows.positions[:, None] - (first_key + offsets[None, :])
@@ -116,16 +131,20 @@ def _attend_tile(
     max_score = tl.maximum(state.max_score, tl.max(scores, 1) * BASE_2_SCALE)
     weights = tl.exp2(scores * BASE_2_SCALE - max_score[:, None])
     rescale = tl.exp2(state.max_score - max_score)
-    values = tl.load(kv.layer.v_cache + head_offset + elements, mask, 0)
-    if kv.layer.v_scales is not None:
-        values *= tl.load(kv.layer.v_scales + kv.head + scale_offsets, is_written, 0.0)[:, None]
-    weighted_values = tl.dot(
-        weights.to(keys.dtype),
-        values.to(keys.dtype),
-        state.weighted_values * rescale[:, None],
-        input_precision="ieee",
-    )
-    return _Softmax(weighted_values, max_score, state.weight_sum * rescale + tl.sum(weights, 1))
+    weight_sum = state.weight_sum * rescale + tl.sum(weights, 1)
+    if kv.layer.v_scales is not None:  # there are fewer weights to scale than values
+        weights *= tl.load(kv.layer.v_scales + kv.head + scale_offsets, is_written, 0.0)[None, :] * _INT8_GAIN
+    weights, weighted_values = weights.to(rows.queries.dtype), state.weighted_values * rescale[:, None]
+    if PAIRS:
+        weighted_values = dot_values(
+            weights,
+            tl.load(kv.layer.v_cache.to(tl.pointer_type(tl.int16)) + head_offset + elements, mask, 0),
+            weighted_values,
+        )
+    else:
+        values = tl.load(kv.layer.v_cache + head_offset + elements, mask, 0).to(weights.dtype)
+        weighted_values = tl.dot(weights, values, weighted_values, input_precision="ieee")
+    return _Softmax(weighted_values, max_score, weight_sum)
 
 
 @triton.jit
@@ -178,11 +197,13 @@ def _load_rotated(
     return (rotated * scale).to(own.dtype)
 
 
-@triton.jit(do_not_specialize=["shard"])
+@triton.jit(do_not_specialize=["qkv_heads", "table", "shard"])
 def _paged_attention(
-    qkv: tl.tensor, layer_kv: LayerKV, page_tables: tl.tensor, tasks: tl.tensor, shard: tl.tensor,
-    partials: Partials, layer_options: AttentionOptions, sizes: _Sizes, GROUPED_BLOCKS: tl.constexpr,
+    qkv: tl.tensor, qkv_heads: tl.tensor, layer_kv: LayerKV, page_tables: tl.tensor, table: tl.tensor,
+    tasks: tl.tensor, shard: tl.tensor, partials: Partials, layer_options: AttentionOptions, sizes: _Sizes,
+    GROUPED_BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_inputs()
     task, kv_head = _load_task(tasks + tl.program_id(0) * _TASK_COLUMNS), tl.program_id(1)
     if task.num_rows == 0:
         return
@@ -190,10 +211,10 @@ def _paged_attention(
     tokens, heads = rows // sizes.gqa_group, kv_head * sizes.gqa_group + rows % sizes.gqa_group
     row_mask = rows < task.first_row + task.num_rows
     mask = row_mask[:, None] & (dims < sizes.head_size)
-    queries = qkv + (tokens * (sizes.gqa_group + 2) * sizes.kv_heads + heads)[:, None] * sizes.head_size
+    queries = qkv + (tokens * qkv_heads + heads)[:, None] * sizes.head_size
     positions = tokens + task.position_offset
     min_position = task.first_row // sizes.gqa_group + task.position_offset
-    kv = _SequenceKV(layer_kv, kv_head, page_tables + task.table_offset, shard)
+    kv = _SequenceKV(layer_kv, kv_head, page_tables + task.table_offset * sizes.num_tables + table, shard)
 
     state = _Softmax(
         weighted_values=tl.zeros((sizes.tile_rows, sizes.padded_head_size), tl.float32),
@@ -220,6 +241,8 @@ def _paged_attention(
     partial = tokens * task.partial_stride + task.partial_offset
     index = partial * sizes.gqa_group * sizes.kv_heads + heads
     out = state.weighted_values / weight_sum[:, None]
+    if layer_kv.v_scales is not None:
+        out /= _INT8_GAIN
     tl.store(partials.out + index[:, None] * sizes.head_size + dims, out, mask)
     tl.store(partials.lse + index, (state.max_score + tl.log2(weight_sum)) * _LN_2, row_mask)
 
@@ -236,9 +259,9 @@ class AttentionLaunch:
     """One table of tasks on the device, ready to run for any layer."""
 
     def __init__(
-        self, tasks: Tensor, page_tables: Tensor, shard: KVShard, tile: TileConfig, shape: ModelShape
+        self, tasks: Tensor, shard: KVShard, tile: TileConfig, shape: ModelShape, num_tables: int
     ) -> None:
-        self._tasks, self._page_tables, self._shard, self._tile = tasks, page_tables, shard.first, tile
+        self._tasks, self._shard, self._tile, self._head_size = tasks, shard.first, tile, shape.head_size
         self._grid = len(tasks) // TASK_COLUMNS, shape.kv_heads
         self._sizes = _Sizes(
             gqa_group=tl.constexpr(shape.gqa_group),
@@ -248,12 +271,19 @@ class AttentionLaunch:
             tile_rows=tl.constexpr(tile.rows),
             tile_keys=tl.constexpr(tile.keys),
             num_shards=tl.constexpr(shard.step),
+            num_tables=tl.constexpr(num_tables),
+            pairs=tl.constexpr(tile.pairs),
         )
 
-    def run(self, qkv: Tensor, kv: LayerKV, options: AttentionOptions, partials: Partials) -> None:
+    def run(
+        self, qkv: Tensor, kv: LayerKV, page_tables: Tensor, table: int, options: AttentionOptions,
+        partials: Partials,
+    ) -> None:  # fmt: skip
         """`options` comes from `as_kernel_argument`."""
         grouped_blocks = 0 if options.page_shifts is None else len(options.page_shifts)
         _paged_attention[self._grid](
-            qkv, kv, self._page_tables, self._tasks, self._shard, partials, options, self._sizes,
-            grouped_blocks, num_warps=self._tile.num_warps, num_stages=self._tile.num_stages,
+            qkv, qkv.shape[1] // self._head_size, kv, page_tables, table, self._tasks, self._shard, partials,
+            options, self._sizes, grouped_blocks,
+            num_warps=self._tile.num_warps, num_stages=self._tile.num_stages,
+            launch_pdl=supports_pdl(qkv.device),
         )  # fmt: skip

@@ -5,7 +5,7 @@ expert, and cut into tiles that each belong to one expert.
 
     x              [tokens or assignments, K]
     weight         [experts, N, K]
-    scales         [experts, N], or None
+    scales, bias   [experts, N], or None
     sorted_ids     [assignments] in the order of their experts
     expert_starts  [experts + 1] where each expert's assignments begin in `sorted_ids`
     out            [assignments, N]
@@ -17,7 +17,6 @@ import triton.language as tl
 from torch import Tensor
 
 from longreach_engine.kernels.channel_scaled import ChannelScaled
-from longreach_engine.kernels.gpu.quantized import gemm_tile
 
 _SMALL_TILE_M, _LARGE_TILE_M = 16, 64
 _TILE_N = 64
@@ -42,9 +41,10 @@ def _locate_tile(
 
 @triton.jit
 def _grouped_gemm(
-    x: tl.tensor, weight: tl.tensor, scales: tl.tensor, sorted_ids: tl.tensor, expert_starts: tl.tensor,
-    out: tl.tensor, ASSIGNMENTS_PER_ROW: tl.constexpr, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr,
-    N: tl.constexpr, K: tl.constexpr, TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
+    x: tl.tensor, weight: tl.tensor, scales: tl.tensor, bias: tl.tensor, sorted_ids: tl.tensor,
+    expert_starts: tl.tensor, out: tl.tensor, ASSIGNMENTS_PER_ROW: tl.constexpr, EXPERTS: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr, TILE_K: tl.constexpr,
 ) -> None:  # fmt: skip
     expert, first = _locate_tile(tl.program_id(0), expert_starts, EXPERTS, PADDED_EXPERTS, TILE_M)
     if expert >= EXPERTS:
@@ -53,7 +53,19 @@ def _grouped_gemm(
     row_mask = indices < tl.load(expert_starts + expert + 1)
     assignments = tl.load(sorted_ids + indices, row_mask, 0)
     x_rows = x + assignments // ASSIGNMENTS_PER_ROW * K
-    total = gemm_tile(x_rows, weight, scales, expert * N + columns, columns < N, K, TILE_K)
+    weight_rows = weight + (expert * N + columns) * K
+    total = tl.zeros((TILE_M, TILE_N), tl.float32)
+    for first_input in range(0, K, TILE_K):
+        k = first_input + tl.arange(0, TILE_K)
+        x_tile = tl.load(x_rows[:, None] + k[None, :], k[None, :] < K, 0.0)
+        weight_tile = tl.load(
+            weight_rows[None, :] + k[:, None], (k[:, None] < K) & (columns[None, :] < N), 0.0
+        )
+        total = tl.dot(x_tile, weight_tile.to(x_tile.dtype), total, input_precision="ieee")
+    if scales is not None:
+        total *= tl.load(scales + expert * N + columns, columns < N, 0.0)[None, :]
+    if bias is not None:
+        total += tl.load(bias + expert * N + columns, columns < N, 0.0)[None, :]
     mask = row_mask[:, None] & (columns[None, :] < N)
     tl.store(out + assignments[:, None] * N + columns[None, :], total, mask)
 
@@ -75,7 +87,7 @@ class ExpertAssignments:
         tile_m = _SMALL_TILE_M if assignments <= _SMALL_TILE_M * num_experts else _LARGE_TILE_M
         max_tiles = assignments // tile_m + min(num_experts, assignments)  # each may end in a partial tile
         _grouped_gemm[max_tiles, triton.cdiv(n, _TILE_N)](
-            x, experts.weight, experts.scales, self._sorted_ids, self._expert_starts, out,
+            x, experts.weight, experts.scales, experts.bias, self._sorted_ids, self._expert_starts, out,
             assignments // len(x), num_experts, triton.next_power_of_2(num_experts),
             n, k, tile_m, _TILE_N, _TILE_K_BYTES // x.itemsize,
         )  # fmt: skip
