@@ -7,12 +7,11 @@ Codes take a byte each here, so a value of this type lives only from a reader to
 
 import math
 from dataclasses import dataclass, replace
-from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-Rows = Tensor | slice
+type Rows = Tensor | slice
 
 
 @dataclass(frozen=True)
@@ -125,18 +124,29 @@ class QuantizedWeight:
             offsets=join(offsets) if offsets else None,
         )
 
+    def copy_to(self, device: torch.device) -> "QuantizedWeight":
+        """A copy that shares no memory with a checkpoint's file."""
+
+        def copy(tensor: Tensor) -> Tensor:
+            return tensor.to(device, copy=True, memory_format=torch.contiguous_format)
+
+        def copy_levels(values: GroupValues) -> GroupValues:
+            return GroupValues(tuple(map(copy, values.levels)))
+
+        offsets = self.offsets and copy_levels(self.offsets)
+        return QuantizedWeight(copy(self.codes), self.code_type, copy_levels(self.scales), offsets)
+
     def dequantize(self) -> Tensor:
         """In float32."""
-        weight = torch.tensor(self.code_type.table, dtype=torch.float32, device=self.codes.device)[
-            self.codes.int()
-        ]
+        table = torch.tensor(self.code_type.table, dtype=torch.float32, device=self.codes.device)
+        weight = table[self.codes.int()]
         weight.unflatten(1, (self.scales.groups, -1)).mul_(self.scales.values()[..., None])
         if self.offsets:
             weight.unflatten(1, (self.offsets.groups, -1)).add_(self.offsets.values()[..., None])
         return weight
 
 
-Matrix: TypeAlias = Tensor | QuantizedWeight  # [outputs, inputs]
+type Matrix = Tensor | QuantizedWeight  # [outputs, inputs]
 
 
 def as_floats(matrix: Matrix) -> Tensor:

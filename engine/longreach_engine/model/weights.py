@@ -8,7 +8,7 @@ from longreach_engine.kernels.quantized_weight import Matrix
 
 EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm"
 
-Shapes = dict[str, tuple[int, ...]]  # by the tensors' names
+type Shapes = dict[str, tuple[int, ...]]  # by the tensors' names
 
 
 class Weights(Protocol):

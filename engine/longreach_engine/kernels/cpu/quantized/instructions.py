@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from llvmlite import binding, ir
 
@@ -11,7 +11,7 @@ from longreach_engine.kernels.cpu.instructions import I8, I16, I32, Tile
 from longreach_engine.kernels.cpu.quantized.layout import MAX_ACTIVATION
 
 # One step's operands: each row's activations, which are loaded as they are needed, and some weight vectors.
-Step: TypeAlias = tuple[Iterable[ir.Value], list[ir.Value]]
+type Step = tuple[Iterable[ir.Value], list[ir.Value]]
 
 _PROBE = """
 define i32 @probe(ptr %a, ptr %b, ptr %wide) {{

@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -35,8 +34,8 @@ from longreach_engine.kernels.quantized_weight import (
     QuantizedWeight,
 )
 
-Bytes: TypeAlias = NDArray[np.uint8]
-Words: TypeAlias = NDArray[np.uint32]
+type Bytes = NDArray[np.uint8]
+type Words = NDArray[np.uint32]
 
 _LOOKUP_SIZE = 16
 _BLOCK_WORDS = BLOCK // 4  # of codes that take a byte each
