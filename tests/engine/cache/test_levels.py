@@ -275,6 +275,15 @@ def test_entries_of_format_1_still_hit(tmp_path):
             assert_matches_transformers(stored / "model", prompt, outputs, tolerance=0.05)
 
 
+def test_entries_of_int8_weights_with_bfloat16_activations_still_hit(tmp_path):
+    """Earlier versions did not round activations to int8. Their KV is of the same weights, and no less exact."""
+    stored = Path(__file__).parents[1] / "stored"
+    prompt, folder = list(range(3, 73)), shutil.copytree(stored / "int8_cache", tmp_path / "cache")
+    hit = start(stored / "model", folder, quantize="int8").run(prompt, 1)
+    assert hit[0].cached_tokens == 64
+    assert_matches_transformers(stored / "model", prompt, hit, tolerance=0.1)
+
+
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [

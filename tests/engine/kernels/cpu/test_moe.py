@@ -17,9 +17,9 @@ from longreach_engine.kernels.interface import (
     RouterWeights,
 )
 from longreach_engine.kernels.reference import ReferenceKernels
-from longreach_engine.model.quantization import quantize
 from longreach_engine.moe_config import MoEConfig
 from support.kernels import dense
+from support.quantized_formats import random_weight
 
 pytestmark = pytest.mark.slow
 
@@ -34,7 +34,7 @@ class Layer:
     gated: bool = True
     biased: bool = False
     router_norm: bool = False
-    quantization: str = "none"
+    weight_format: str | None = None
 
 
 def experts(count, top_k, size, renormalize=True, **options):
@@ -49,6 +49,15 @@ LAYERS = {
     "nemotron": Layer(64, experts(19, 6, 80, scoring="sigmoid", shared_size=160), "relu2", gated=False),
     "gemma4": Layer(96, experts(7, 1, 32), "gelu", router_norm=True),
 }
+LAYERS |= {
+    f"{name}-{weight_format}": replace(LAYERS[name], weight_format=weight_format)
+    for name, weight_format in (
+        ("qwen3", "int8"),
+        ("gpt-oss", "NVFP4"),
+        ("nemotron", "fp8"),
+        ("gemma4", "Q4_0"),
+    )
+}
 
 
 @cache
@@ -58,7 +67,10 @@ def weights_of(layer):
     moe, hidden_size, size = layer.moe, layer.hidden_size, layer.moe.intermediate_size
 
     def projection(outputs, inputs):
-        return quantize(dense(outputs, inputs, layer.biased), layer.quantization)
+        linear = dense(outputs, inputs, layer.biased)
+        if layer.weight_format:
+            return replace(linear, weight=random_weight(layer.weight_format, outputs, inputs))
+        return linear
 
     def norm():
         return NormWeights((torch.rand(hidden_size) + 0.5).bfloat16().float(), 1e-9)
@@ -89,14 +101,15 @@ def random_rows(layer, rows):
     return torch.randn(rows, layer.hidden_size, generator=torch.manual_seed(rows)).sign() * 4
 
 
-@pytest.mark.parametrize("quantization", ["none", "int8"])
 @pytest.mark.parametrize("name", LAYERS)
-def test_the_layer_matches_at_every_batch_size(name, quantization):
-    layer = replace(LAYERS[name], quantization=quantization)
+def test_the_layer_matches_at_every_batch_size(name):
+    layer = LAYERS[name]
+    # Rounding to int8 costs about 0.6% at each of three products, and bfloat16 a quarter of that.
+    tolerance = 0.005 if layer.weight_format in (None, "fp8") else 0.025
     for rows in (1, 5, 17, 211):
         x = random_rows(layer, rows)
         ours, exact = torch.from_numpy(build(layer, threads=2)(x.numpy())), build(layer)(x)
-        assert ((ours - exact).norm(dim=1) <= 0.005 * exact.norm(dim=1)).all()
+        assert ((ours - exact).norm(dim=1) <= tolerance * exact.norm(dim=1)).all()
 
 
 @pytest.mark.parametrize("name", LAYERS)
