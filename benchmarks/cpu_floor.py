@@ -5,6 +5,7 @@ python benchmarks/cpu_floor.py [MODEL]
 
 import sys
 import timeit
+from functools import cache
 
 import numba
 import numpy as np
@@ -32,12 +33,18 @@ def measure_flops() -> float:
     return 2 * size**3 / seconds
 
 
-def measure_bandwidth() -> float:
-    """The median bytes per second of reading 1 GiB with all threads."""
+@cache
+def _gibibyte() -> np.ndarray:
     words = reserve(2**29).view(np.int64)
     words[:] = 1
     sum_words(words)  # compiles it
-    return words.nbytes / float(np.median(timeit.repeat(lambda: sum_words(words), number=1, repeat=200)))
+    return words
+
+
+def measure_bandwidth(repeats: int = 200) -> float:
+    """The median bytes per second of reading 1 GiB with all threads."""
+    words = _gibibyte()
+    return words.nbytes / float(np.median(timeit.repeat(lambda: sum_words(words), number=1, repeat=repeats)))
 
 
 def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:

@@ -10,27 +10,19 @@ import time
 from collections.abc import Callable
 from itertools import repeat
 
-import numba
 import numpy as np
 import torch
 
+from cpu_floor import measure_bandwidth
 from longreach_engine.config import ModelShape
 from longreach_engine.kernels.cpu.backend import NumbaKernels
-from longreach_engine.kernels.cpu.memory import Floats, reserve
+from longreach_engine.kernels.cpu.memory import Floats
 from longreach_engine.kernels.cpu.packing import WEIGHT_SIZE
 from longreach_engine.kernels.interface import LinearWeights, MLPWeights, NormWeights, RouterWeights
 from longreach_engine.model.quantization import quantize
 from longreach_engine.moe_config import MoEConfig
 
 _STREAMED_BYTES = 1 << 29  # by each timed run, which is far more than a CPU's cache holds
-
-
-@numba.njit(parallel=True)  # type: ignore[untyped-decorator]
-def _read_all(words: np.ndarray) -> int:
-    total = 0
-    for index in numba.prange(len(words)):
-        total += words[index]
-    return total
 
 
 def _seconds(op: Callable[[Floats], object], inputs: np.ndarray) -> float:
@@ -73,8 +65,6 @@ def main() -> None:
     layer = kernels.moe(router, repeat(expert, moe.total_experts), norm, moe, "silu")
     print(f"Packed {moe.total_experts} experts in {time.perf_counter() - start:.2f} s.")
 
-    words = reserve(_STREAMED_BYTES // 2).view(np.int64)
-    words[:] = 1
     expert_bytes = 3 * hidden * size * (WEIGHT_SIZE if args.quantize == "none" else 1)
     print("rows      ms  GB/s  of bandwidth  GFLOP/s  of dense")
     for rows in args.rows:
@@ -84,11 +74,11 @@ def main() -> None:
         for _ in range(args.runs):
             inputs = torch.randn(int(_STREAMED_BYTES / read) + 1, rows, hidden).numpy()
             dense_seconds = _seconds(lambda x: down(gate_up(x)), inputs)
-            runs.append((_seconds(layer, inputs), dense_seconds, _seconds(_read_all, words[None])))
-        seconds, dense_seconds, stream_seconds = np.min(runs, axis=0)
+            runs.append((_seconds(layer, inputs), dense_seconds, 1 / measure_bandwidth(repeats=1)))
+        seconds, dense_seconds, seconds_per_byte = np.min(runs, axis=0)
         rate, flops = read / seconds, 6 * rows * chosen * hidden * size / seconds
         print(
-            f"{rows:4} {seconds * 1e3:7.2f} {rate / 1e9:5.1f} {rate * stream_seconds / _STREAMED_BYTES:13.0%} "
+            f"{rows:4} {seconds * 1e3:7.2f} {rate / 1e9:5.1f} {rate * seconds_per_byte:13.0%} "
             f"{flops / 1e9:8.0f} {dense_seconds / seconds:9.0%}"
         )
 

@@ -14,7 +14,7 @@ m is, so the result is batch-invariant.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -114,6 +114,15 @@ class _Strip:
     k: ir.Value
     accumulate: ir.Value
     prefetch: _Prefetch
+    unpacked: _IRMatrix | None = None  # where a copy of B goes, in bfloat16
+
+    @staticmethod
+    def of(builder: ir.IRBuilder, arguments: Any) -> "tuple[ir.Value, _Strip]":
+        """Its height, and the rest."""
+        c, a, b = (_IRMatrix.of(builder, matrix) for matrix in arguments[:3])
+        shape, accumulate, prefetch = arguments[3:6]
+        m, n, k = cgutils.unpack_tuple(builder, shape)
+        return m, _Strip(c, a, b, n, k, accumulate, _Prefetch(*cgutils.unpack_tuple(builder, prefetch)))
 
 
 @contextmanager
@@ -172,8 +181,12 @@ def _emit_micro_kernel(
         for row_in_group in range(unroll):
             k = builder.add(group, _INDEX(row_in_group))
             _emit_prefetch(builder, strip, k, prefetch_due, first_column, vectors)
-            a = [isa.splat(builder, builder.load(strip.a.word_address(row, k))) for row in range(rows)]
             b = [strip.b.load_pairs(group, row_in_group, column) for column in columns]
+            if strip.unpacked:
+                for column, pairs in zip(columns, b, strict=True):
+                    offset = builder.mul(column, _INDEX(_BFLOAT16.pair_bytes))
+                    isa.store(builder, strip.unpacked.byte_address(k, offset), pairs)
+            a = [isa.splat(builder, builder.load(strip.a.word_address(row, k))) for row in range(rows)]
             _emit_update(builder, accumulators, a, b)
     _emit_store(builder, strip, accumulators, columns)
 
@@ -192,17 +205,7 @@ def _emit_tiles(builder: ir.IRBuilder, strip: _Strip, rows: int) -> None:
 
 def _emit_strip(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
     """A switch on the strip's height, with micro-kernels specialized for each."""
-    c, a, b, shape, accumulate, prefetch = arguments
-    m, n, k = cgutils.unpack_tuple(builder, shape)
-    strip = _Strip(
-        _IRMatrix.of(builder, c),
-        _IRMatrix.of(builder, a),
-        _IRMatrix.of(builder, b),
-        n,
-        k,
-        accumulate,
-        _Prefetch(*cgutils.unpack_tuple(builder, prefetch)),
-    )
+    m, strip = _Strip.of(builder, arguments)
     done = builder.append_basic_block("done")
     switch = builder.switch(m, done)
     for rows in range(1, TILE_ROWS + 1):
@@ -214,33 +217,34 @@ def _emit_strip(context: Any, builder: ir.IRBuilder, signature: Any, arguments: 
     builder.position_at_end(done)
 
 
-def _emit_unpack_panel(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
-    source, target = (_IRMatrix(builder, data, _INDEX(2 * PANEL_WIDTH)) for data in arguments[:2])
-    unroll = source.format.group_rows
-    with _loop(builder, _INDEX(0), arguments[2], unroll) as group:
-        for row_in_group in range(unroll):
-            k = builder.add(group, _INDEX(row_in_group))
-            for column in range(0, PANEL_WIDTH, LANES):
-                pairs = source.load_pairs(group, row_in_group, _INDEX(column))
-                isa.store(builder, target.byte_address(k, _INDEX(column * _BFLOAT16.pair_bytes)), pairs)
+def _emit_unpacking_strip(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
+    """A strip of the full height."""
+    _, strip = _Strip.of(builder, arguments)
+    _emit_tiles(builder, replace(strip, unpacked=_IRMatrix(builder, arguments[6], strip.b.stride)), TILE_ROWS)
 
 
 def _type_strip(_: Any, c: Any, a: Any, b: Any, shape: Any, accumulate: Any, prefetch: Any) -> Any:
     return types.void(c, a, b, shape, accumulate, prefetch), _emit_strip
 
 
-def _type_unpack_panel(_: Any, source: Any, target: Any, k: Any) -> Any:
-    return types.void(source, target, k), _emit_unpack_panel
+def _type_unpacking_strip(
+    _: Any, c: Any, a: Any, b: Any, shape: Any, accumulate: Any, prefetch: Any, unpacked: Any
+) -> Any:
+    return types.void(c, a, b, shape, accumulate, prefetch, unpacked), _emit_unpacking_strip
 
 
-_gemm_strip = intrinsic(_type_strip)
-# (source, target, k): convert k rows of a B that is PANEL_WIDTH columns wide to bfloat16.
-unpack_panel = intrinsic(_type_unpack_panel)
+_gemm_strip, _unpacking_strip = intrinsic(_type_strip), intrinsic(_type_unpacking_strip)
 
 
 @routine
 def gemm(
-    c: Pointer, a: Matrix, b: Pointer, shape: tuple[int, int, int], accumulate: bool, next_b: Pointer
+    c: Pointer,
+    a: Matrix,
+    b: Pointer,
+    shape: tuple[int, int, int],
+    accumulate: bool,
+    next_b: Pointer,
+    earlier_strips: int = 0,
 ) -> None:
     """C = A @ B, or C += A @ B if `accumulate` is set.
 
@@ -248,7 +252,8 @@ def gemm(
     tuple so that Numba specializes on a constant n, which more than halves the code to compile.
 
     Meanwhile it prefetches a matrix of B's shape from `next_b`, to overlap memory with arithmetic.
-    The strips share that work row by row, because prefetching a cache line twice is slow.
+    The strips share that work row by row, with any `earlier_strips` of the caller's, because prefetching a
+    cache line twice is slow.
     """
     m, n, k = shape
     strips = (m + TILE_ROWS - 1) // TILE_ROWS
@@ -259,5 +264,28 @@ def gemm(
         strip_c = Matrix(c + row * n, n)
         strip_a = Matrix(a.data + row * a.stride, a.stride)
         strip_shape = height + (strip < taller_strips), as_int(n), k
-        prefetch = _Prefetch(next_b, strip, strips)
+        prefetch = _Prefetch(next_b, earlier_strips + strip, earlier_strips + strips)
         _gemm_strip(strip_c, strip_a, Matrix(b, 2 * n), strip_shape, accumulate, prefetch)
+
+
+@routine
+def gemm_unpacking(
+    c: Pointer,
+    a: Matrix,
+    b: Pointer,
+    shape: tuple[int, int, int],
+    accumulate: bool,
+    next_b: Pointer,
+    unpacked: Pointer,
+) -> None:
+    """`gemm` for a B in int8 or 12 bits and PANEL_WIDTH columns wide, with m over TILE_ROWS.
+
+    The first strip leaves B in `unpacked` as bfloat16 for the others, so its arithmetic hides those moves.
+    """
+    m, k = shape[0], shape[2]
+    prefetch = _Prefetch(next_b, as_int(0), (m + TILE_ROWS - 1) // TILE_ROWS)
+    first_shape = as_int(TILE_ROWS), as_int(PANEL_WIDTH), k
+    packed = Matrix(b, as_int(2 * PANEL_WIDTH))
+    _unpacking_strip(Matrix(c, as_int(PANEL_WIDTH)), a, packed, first_shape, accumulate, prefetch, unpacked)
+    rest_c, rest_a = c + TILE_ROWS * PANEL_WIDTH, Matrix(a.data + TILE_ROWS * a.stride, a.stride)
+    gemm(rest_c, rest_a, unpacked, (m - TILE_ROWS, PANEL_WIDTH, k), accumulate, next_b, as_int(1))

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from longreach_engine.kernels.cpu.compiler import MIN_PARALLEL_ROWS, kernel, routine
 from longreach_engine.kernels.cpu.epilogue import ADD, IDENTITY, Epilogue, activate
-from longreach_engine.kernels.cpu.gemm import PANEL_WIDTH, TILE_ROWS, Matrix, gemm, unpack_panel
+from longreach_engine.kernels.cpu.gemm import PANEL_WIDTH, TILE_ROWS, Matrix, gemm, gemm_unpacking
 from longreach_engine.kernels.cpu.instructions import LANES
 from longreach_engine.kernels.cpu.memory import BFloats, Floats
 from longreach_engine.kernels.cpu.norm import inverse_rms
@@ -28,6 +28,7 @@ from longreach_engine.kernels.cpu.vectors import (
     address,
     as_int,
     load,
+    prefetch,
     splat,
     stack_array,
     store,
@@ -37,7 +38,8 @@ from longreach_engine.kernels.cpu.work_queues import NO_JOB, QUEUE_STRIDE, Queue
 
 PackedWeights: TypeAlias = NDArray[np.uint32 | np.int8]  # [panels, ...]; the dtype tells `gemm` the format
 
-BLOCK_ROWS = 16 * TILE_ROWS
+BLOCK_ROWS = 32 * TILE_ROWS
+_BLOCK_INPUTS = 1 << 18  # 512 KiB of a block's rows stay in the L2 cache; if they are long, it has half as many
 _BLOCK_K = 96  # 24 KiB of bfloat16 weights, which stay in the L1 cache for all of a block's rows
 _MIN_ROWS_PER_THREAD = 4 * TILE_ROWS  # with fewer, the threads divide the panels and not the rows
 _PREFETCH_DISTANCE = 48  # in input pairs, for weights that are read only once
@@ -93,8 +95,7 @@ def multiply_panel(accumulator: Pointer, x: Matrix, rows: int, inputs: int, pane
         if rows <= TILE_ROWS:  # as in decode: the micro-kernel unpacks the weights in registers
             gemm(accumulator, a, b, shape, k > 0, b + _PREFETCH_DISTANCE * elements_per_k)
         else:  # as in prefill: unpack the weights once, for all strips
-            unpack_panel(b, unpacked, block_k)
-            gemm(accumulator, a, unpacked, shape, k > 0, b + block_k * elements_per_k)
+            gemm_unpacking(accumulator, a, b, shape, k > 0, b + _BLOCK_K * elements_per_k, unpacked)
 
 
 @routine
@@ -133,20 +134,22 @@ def _compute_block(operands: _Operands, block: _Block) -> None:
         for i in range(0, outputs, LANES):
             value = output_vector(epilogue, source + i, scales + i)
             store(target + i, value + load(target + i) if epilogue.kind == ADD else value)
+            prefetch(target + (outputs + i))  # the next panel's, since a store that misses is slow
 
 
 @routine
-def _count_row_blocks(rows: int, threads: int) -> int:
+def _count_row_blocks(rows: int, inputs: int, threads: int) -> int:
     """With enough rows, a multiple of `threads`: threads that keep to their own rows share no cache lines."""
     multiple = threads if rows >= _MIN_ROWS_PER_THREAD * threads else 1
-    return multiple * -(-rows // (BLOCK_ROWS * multiple))
+    block_rows = min(max(_BLOCK_INPUTS // inputs, BLOCK_ROWS // 2), BLOCK_ROWS)
+    return multiple * -(-rows // (block_rows * multiple))
 
 
 @routine
 def _run_thread(operands: _Operands, queues: Queues, thread: int) -> None:
     """Jobs are ordered by block of rows and then by panel."""
-    rows, panels = len(operands.x), len(operands.panels.weights)
-    row_blocks, drained = _count_row_blocks(rows, len(queues)), as_int(0)
+    (rows, inputs), panels = operands.x.shape, len(operands.panels.weights)
+    row_blocks, drained = _count_row_blocks(rows, inputs, len(queues)), as_int(0)
     while True:
         job, drained = take_job(queues, row_blocks * panels, thread, drained)
         if job == NO_JOB:

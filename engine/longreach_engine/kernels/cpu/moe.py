@@ -93,7 +93,7 @@ def _gather(x: BFloats, rows: Ints, gathered: BFloats) -> None:
 def _project_up(
     work: _Work, x: BFloats, up: Panels, epilogue: Epilogue, gathered: BFloats, thread: int
 ) -> None:
-    """One thread's share of `activated`. It copies a tile's rows of `x` to `gathered`, once for all panels."""
+    """One thread's share of `activated`. A tile's rows of `x` go to `gathered`, once for all panels."""
     panels, width = len(up.weights) // work.experts, panel_outputs(epilogue)
     accumulator = stack_array(ACCUMULATOR_SIZE, np.float32)
     gathered_tile, drained = NO_JOB, as_int(0)
