@@ -16,7 +16,6 @@ share its tile.
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import prange
 from numpy.typing import NDArray
 
 from longreach_engine.config import PAGE_SIZE
@@ -26,6 +25,7 @@ from longreach_engine.kernels.cpu.gemm import Matrix, gemm
 from longreach_engine.kernels.cpu.instructions import LANES
 from longreach_engine.kernels.cpu.memory import BFloats, Floats
 from longreach_engine.kernels.cpu.pages import MAX_HEAD_SIZE, Page, dequantize_page, find_page, is_quantized
+from longreach_engine.kernels.cpu.parallel import parallel_for
 from longreach_engine.kernels.cpu.rope import apply_rope
 from longreach_engine.kernels.cpu.softmax import (
     EMPTY_LSE,
@@ -289,6 +289,7 @@ def _run_thread(
     plan: AttentionPlan,
     counters: NDArray[np.int64],
     out: Floats,
+    _thread: int,
 ) -> None:
     """Take jobs, each a task for one KV head, until none is left.
 
@@ -317,8 +318,6 @@ def paged_attention(
     `options` and `plan` are an `AttentionOptions` and an `AttentionPlan`, passed as plain tuples: Numba's
     dispatcher spends most of a microsecond on each named tuple, in every layer of every step.
     """
-    counters = np.empty(1 + kv.shape[1] * len(AttentionPlan(*plan).tasks), np.int64)
-    for i in range(len(counters)):  # `np.zeros` would be compiled to a parallel loop, and wake the threads
-        counters[i] = 0
-    for _ in prange(threads):
-        _run_thread(qkv, kv, AttentionOptions(*options), AttentionPlan(*plan), counters, out)
+    counters = np.zeros(1 + kv.shape[1] * len(AttentionPlan(*plan).tasks), np.int64)
+    arguments = qkv, kv, AttentionOptions(*options), AttentionPlan(*plan), counters, out
+    parallel_for(threads, _run_thread, arguments)

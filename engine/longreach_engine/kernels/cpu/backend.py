@@ -16,6 +16,7 @@ from longreach_engine.kernels.cpu.packed_linear import PackedLinear, pack_linear
 from longreach_engine.kernels.cpu.packed_moe import pack_moe
 from longreach_engine.kernels.cpu.pages import MAX_HEAD_SIZE, RUN_PAGES, ArrayPages, pool_layer
 from longreach_engine.kernels.cpu.recurrence import numba_recurrence
+from longreach_engine.kernels.cpu.thread_pool import start_threads
 from longreach_engine.kernels.hybrid import HybridKVCache
 from longreach_engine.kernels.interface import (
     Activation,
@@ -63,8 +64,8 @@ class NumbaKernels:
         self._quantized_kv = quantized_kv
         self._arena = Arena()
         self._threads = min(threads, numba.config.NUMBA_NUM_THREADS)
-        numba.set_num_threads(self._threads)
-        torch.set_num_threads(1)  # a second pool of spinning threads would compete with Numba's for the cores
+        start_threads(self._threads)
+        torch.set_num_threads(1)  # torch's OpenMP threads spin, and wait for one another at barriers
 
     def linear(self, weights: LinearWeights, norm: NormWeights | None) -> Op[Floats]:
         return self._pack([weights], norm, STORE).forward

@@ -16,8 +16,6 @@ from numba.core.caching import FunctionCache
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
-MIN_PARALLEL_ROWS = 16  # for fewer rows, waking the threads costs more than one elementwise pass does
-
 _log = logging.getLogger(__name__)
 _warned: set[str] = set()  # each cause is logged once, not for each kernel
 
@@ -114,11 +112,11 @@ def _open_cache(function: Callable[..., object]) -> _KernelCache:
 
 
 def kernel(function: Function) -> Function:
-    """Compile an entry point that Python calls, and cache it if possible. Its `prange` loops use all threads.
+    """Compile an entry point that Python calls, and cache it if possible. For loops, see `parallel.py`.
 
     It releases the GIL, so that the threads that save and load KV pages can run meanwhile.
     """
-    compiled = numba.njit(function, parallel=True, nogil=True, error_model="numpy")
+    compiled = numba.njit(function, nogil=True, error_model="numpy")
     try:
         compiled._cache = _open_cache(function)  # what `cache=True` does, with a cache of our own
     except OSError as error:

@@ -68,6 +68,14 @@ def fence(builder: ir.IRBuilder) -> None:
         builder.fence("release")
 
 
+def pause(builder: ir.IRBuilder) -> None:
+    """The hint that a thread is spinning."""
+    if _X86:
+        _call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+    elif binding.get_process_triple().startswith("aarch64"):
+        _call(builder, "llvm.aarch64.hint", ir.VoidType(), I32(1))  # YIELD
+
+
 def prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
     address = builder.bitcast(pointer, I32.as_pointer())
     for_reading, into_l2, as_data = I32(0), I32(2), I32(1)

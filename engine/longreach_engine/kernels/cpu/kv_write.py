@@ -8,18 +8,17 @@ kv        one layer, as `pages.py` states
 from typing import NamedTuple
 
 import numpy as np
-from numba import prange
 
 from longreach_engine.config import PAGE_SIZE
-from longreach_engine.kernels.cpu.compiler import MIN_PARALLEL_ROWS, kernel, routine
+from longreach_engine.kernels.cpu.compiler import kernel, routine
 from longreach_engine.kernels.cpu.instructions import LANES
 from longreach_engine.kernels.cpu.memory import BFloats, Floats, Ints
 from longreach_engine.kernels.cpu.pages import MAX_HEAD_SIZE, Page, find_page, is_quantized, token_scales
+from longreach_engine.kernels.cpu.parallel import for_each_row
 from longreach_engine.kernels.cpu.rope import apply_rope
 from longreach_engine.kernels.cpu.vectors import (
     Pointer,
     address,
-    as_int,
     as_int8_pointer,
     load,
     maximum,
@@ -116,18 +115,17 @@ def _store_token(qkv: Floats, cos: Floats, sin: Floats, slots: Ints, kv: BFloats
 @kernel
 def rotate_and_store(qkv: Floats, cos: Floats, sin: Floats, slots: Ints, kv: BFloats) -> None:
     """Rotate the queries and keys of `qkv` in place, and write its keys and values to `slots`."""
-    if len(qkv) < MIN_PARALLEL_ROWS:
-        for row in range(len(qkv)):
-            _store_token(qkv, cos, sin, slots, kv, row)
-    else:
-        for row in prange(len(qkv)):
-            _store_token(qkv, cos, sin, slots, kv, as_int(row))
+    for_each_row(len(qkv), _store_token, (qkv, cos, sin, slots, kv))
+
+
+@routine
+def _rotate_row(queries: Floats, cos: Floats, sin: Floats, row: int) -> None:
+    half = cos.shape[1]
+    for first in range(0, queries.shape[1], 2 * half):
+        apply_rope(address(queries[row]) + first, address(cos[row]), address(sin[row]), half)
 
 
 @kernel
 def rotate_queries(queries: Floats, cos: Floats, sin: Floats) -> None:
     """In place, for a layer that stores no KV."""
-    half = cos.shape[1]
-    for row in prange(len(queries)):
-        for first in range(0, queries.shape[1], 2 * half):
-            apply_rope(address(queries[row]) + first, address(cos[row]), address(sin[row]), half)
+    for_each_row(len(queries), _rotate_row, (queries, cos, sin))

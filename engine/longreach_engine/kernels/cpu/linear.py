@@ -13,15 +13,15 @@ The last panel is padded with zeros. In a gated layer, a panel holds 32 gate cha
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from numba import prange
 from numpy.typing import NDArray
 
-from longreach_engine.kernels.cpu.compiler import MIN_PARALLEL_ROWS, kernel, routine
+from longreach_engine.kernels.cpu.compiler import kernel, routine
 from longreach_engine.kernels.cpu.epilogue import ADD, IDENTITY, Epilogue, activate
 from longreach_engine.kernels.cpu.gemm import PANEL_WIDTH, TILE_ROWS, Matrix, gemm, unpack_panel
 from longreach_engine.kernels.cpu.instructions import LANES
 from longreach_engine.kernels.cpu.memory import BFloats, Floats
 from longreach_engine.kernels.cpu.norm import inverse_rms
+from longreach_engine.kernels.cpu.parallel import for_each_row, parallel_for
 from longreach_engine.kernels.cpu.vectors import (
     Pointer,
     Vector,
@@ -168,14 +168,8 @@ def linear(
 ) -> None:
     """out = epilogue(norm(x) @ weights * scale + bias). `norm_weight` is [inputs], or empty for no norm."""
     rounded = np.empty(x.shape, np.uint16)
-    if len(x) < MIN_PARALLEL_ROWS:
-        for row in range(len(x)):
-            prepare_row(x, norm_weight, epsilon, rounded, row)
-    else:
-        for row in prange(len(x)):
-            prepare_row(x, norm_weight, epsilon, rounded, as_int(row))
+    for_each_row(len(x), prepare_row, (x, norm_weight, epsilon, rounded))
 
     queues = np.empty((threads, QUEUE_STRIDE), np.int64)
     reset_queues(queues)
-    for thread in prange(threads):
-        _run_thread(_Operands(rounded, panels, epilogue, out), queues, as_int(thread))
+    parallel_for(threads, _run_thread, (_Operands(rounded, panels, epilogue, out), queues))

@@ -15,9 +15,8 @@ the number of threads, and no expert's output is ever stored.
 from typing import NamedTuple
 
 import numpy as np
-from numba import prange
 
-from longreach_engine.kernels.cpu.compiler import MIN_PARALLEL_ROWS, kernel, routine
+from longreach_engine.kernels.cpu.compiler import kernel, routine
 from longreach_engine.kernels.cpu.epilogue import STORE, Epilogue
 from longreach_engine.kernels.cpu.gemm import PANEL_WIDTH, Matrix
 from longreach_engine.kernels.cpu.instructions import LANES
@@ -31,6 +30,7 @@ from longreach_engine.kernels.cpu.linear import (
     prepare_row,
 )
 from longreach_engine.kernels.cpu.memory import BFloats, Floats, Ints
+from longreach_engine.kernels.cpu.parallel import for_each_row, parallel_for
 from longreach_engine.kernels.cpu.routing import Assignments, RoutingRule, route_row, sort_by_expert
 from longreach_engine.kernels.cpu.vectors import (
     Pointer,
@@ -91,12 +91,12 @@ def _gather(x: BFloats, rows: Ints, gathered: BFloats) -> None:
 
 @routine
 def _project_up(
-    work: _Work, x: BFloats, up: Panels, epilogue: Epilogue, gathered: BFloats, thread: int
+    work: _Work, x: BFloats, up: Panels, epilogue: Epilogue, scratch: BFloats, thread: int
 ) -> None:
-    """One thread's share of `activated`. It copies a tile's rows of `x` to `gathered`, once for all panels."""
+    """One thread's share of `activated`. It gathers a tile's rows of `x` once, for all panels."""
     panels, width = len(up.weights) // work.experts, panel_outputs(epilogue)
     accumulator = stack_array(ACCUMULATOR_SIZE, np.float32)
-    gathered_tile, drained = NO_JOB, as_int(0)
+    gathered, gathered_tile, drained = scratch[thread], NO_JOB, as_int(0)
     while True:
         job, drained = take_job(work.queues, len(work.tiles) * panels, thread, drained)
         if job == NO_JOB:
@@ -160,6 +160,11 @@ def _project_down(work: _Work, down: Panels, out: Floats, thread: int) -> None:
                 _add_tile(work, down, out, tile, panel)
 
 
+@routine
+def _route(rule: RoutingRule, router_logits: Floats, experts: Ints, weights: Floats, row: int) -> None:
+    route_row(rule, router_logits[row], experts[row], weights[row])
+
+
 @kernel
 def fused_moe(
     x: Floats,
@@ -179,14 +184,8 @@ def fused_moe(
     count, all_experts = rows * choices, len(rule.expert_scales) + rule.num_shared
     rounded = np.empty(x.shape, np.uint16)
     experts, weights = np.empty((rows, choices), np.int32), np.empty((rows, choices), np.float32)
-    if rows < MIN_PARALLEL_ROWS:
-        for row in range(rows):
-            prepare_row(x, norm_weight, epsilon, rounded, row)
-            route_row(rule, router_logits[row], experts[row], weights[row])
-    else:
-        for row in prange(rows):
-            prepare_row(x, norm_weight, epsilon, rounded, as_int(row))
-            route_row(rule, router_logits[row], experts[row], weights[row])
+    for_each_row(rows, prepare_row, (x, norm_weight, epsilon, rounded))
+    for_each_row(rows, _route, (rule, router_logits, experts, weights))
 
     sorted_rows, sorted_weights = np.empty(count, np.int32), np.empty(count, np.float32)
     expert_starts = np.empty(all_experts + 1, np.int32)
@@ -199,8 +198,6 @@ def fused_moe(
     queues = np.empty((threads, QUEUE_STRIDE), np.int64)
     work = _Work(used_tiles, sorted_rows, sorted_weights, activated, queues, all_experts)
     reset_queues(queues)
-    for thread in prange(threads):
-        _project_up(work, rounded, up, epilogue, gathered[thread], as_int(thread))
+    parallel_for(threads, _project_up, (work, rounded, up, epilogue, gathered))
     reset_queues(queues)
-    for thread in prange(threads):
-        _project_down(work, down, out, as_int(thread))
+    parallel_for(threads, _project_down, (work, down, out))

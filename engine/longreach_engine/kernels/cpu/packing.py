@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 from llvmlite import ir
-from numba import prange
 from numpy.typing import NDArray
 
 from longreach_engine.kernels.cpu.compiler import kernel, routine
 from longreach_engine.kernels.cpu.instructions import PAIRS
 from longreach_engine.kernels.cpu.memory import BFloats, Floats, Ints
+from longreach_engine.kernels.cpu.parallel import parallel_for
 
 WEIGHT_SIZE = 12 / 8  # bytes
 GROUP_ROWS, STORED_ROWS = 4, 3
@@ -91,13 +91,19 @@ def _pack_group(group: BFloats, floors: Ints, codes: NDArray[np.uint16], stored:
             stored[row, column] = codes[row, column]
 
 
+@routine
+def _pack_panel(
+    weights: BFloats, packed: NDArray[np.uint16], scales: Floats, floors: Ints, codes: BFloats, panel: int
+) -> None:
+    source, target = weights[panel], packed[panel]
+    _choose_scales(source, scales[panel], floors[panel])
+    for group in range(len(source) // GROUP_ROWS):
+        _pack_group(source[group * GROUP_ROWS :], floors[panel], codes[panel], target[group * STORED_ROWS :])
+
+
 @kernel
 def pack_weights(weights: BFloats, packed: NDArray[np.uint16], scales: Floats) -> None:
     """weights: [panels, k, outputs * 2]; packed: [panels, k * 3/4, outputs * 2]; scales: [panels, outputs]"""
-    panels, rows, width = weights.shape
-    for panel in prange(panels):
-        source, target = weights[panel], packed[panel]
-        floors, codes = np.zeros(width, np.int32), np.empty((GROUP_ROWS, width), np.uint16)
-        _choose_scales(source, scales[panel], floors)
-        for group in range(rows // GROUP_ROWS):
-            _pack_group(source[group * GROUP_ROWS :], floors, codes, target[group * STORED_ROWS :])
+    panels, _, width = weights.shape
+    floors, codes = np.zeros((panels, width), np.int32), np.empty((panels, GROUP_ROWS, width), np.uint16)
+    parallel_for(panels, _pack_panel, (weights, packed, scales, floors, codes))

@@ -17,13 +17,13 @@ from dataclasses import astuple
 from typing import NamedTuple
 
 import numpy as np
-from numba import prange
 from torch import Tensor
 
-from longreach_engine.kernels.cpu.compiler import MIN_PARALLEL_ROWS, kernel, routine
+from longreach_engine.kernels.cpu.compiler import kernel, routine
 from longreach_engine.kernels.cpu.instructions import CACHE_LINE, LANES
 from longreach_engine.kernels.cpu.memory import Floats, Ints
 from longreach_engine.kernels.cpu.norm import inverse_rms
+from longreach_engine.kernels.cpu.parallel import for_each_row, parallel_for
 from longreach_engine.kernels.cpu.scan import Head, Tokens, scan
 from longreach_engine.kernels.cpu.vectors import (
     Pointer,
@@ -51,7 +51,7 @@ _MINUS_LOG2_E = -math.log2(math.e)
 
 
 class _Layer(NamedTuple):
-    """`RecurrentWeights` as one flat tuple, because a `prange` loop cannot take nested ones."""
+    """`RecurrentWeights` as one flat tuple, which Numba's dispatcher types faster than nested ones."""
 
     heads: int
     key_heads: int
@@ -296,8 +296,9 @@ def _own_heads(layer: _Layer, turn: int, threads: int) -> tuple[int, int]:
 
 @routine
 def _run_thread(
-    layer: _Layer, states: _States, scratch: Floats, thread: int, projected: Floats, out: Floats
+    layer: _Layer, states: _States, scratch: Floats, projected: Floats, out: Floats, thread: int
 ) -> None:
+    float_mode = flush_denormals()  # entries of S that get no more updates decay through them
     threads, segments, group = len(scratch), len(states.continues), layer.heads // layer.key_heads
     matrices = address(scratch[thread]) + -as_int(scratch.ctypes.data) % CACHE_LINE // scratch.itemsize
     window = matrices + group * layer.key_size * layer.value_size
@@ -317,6 +318,8 @@ def _run_thread(
             _run_job(layer, states, job, range(first_segment, segment + 1), projected, out)
             head += heads
         first_segment, turn = segment + 1, turn + 1
+    set_float_mode(float_mode)
+    fence()
 
 
 @routine
@@ -339,15 +342,5 @@ def _recurrence(layer: _Layer, states: _States, projected: Floats, out: Floats, 
     values = layer.heads // layer.key_heads * layer.value_size
     window_size = (layer.conv_width - 1 + _BLOCK_ROWS) * (2 * layer.key_size + values)
     scratch = np.empty((threads, layer.key_size * values + window_size + LANES), np.float32)
-    for thread in prange(threads):
-        float_mode = flush_denormals()  # entries of S that get no more updates decay through them
-        _run_thread(layer, states, scratch, as_int(thread), projected, out)
-        set_float_mode(float_mode)
-        fence()
-
-    if len(out) < MIN_PARALLEL_ROWS:
-        for row in range(len(out)):
-            _gate_and_normalize(layer, projected, out, row)
-    else:
-        for row in prange(len(out)):
-            _gate_and_normalize(layer, projected, out, as_int(row))
+    parallel_for(threads, _run_thread, (layer, states, scratch, projected, out))
+    for_each_row(len(out), _gate_and_normalize, (layer, projected, out))

@@ -8,12 +8,12 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numba import prange
 
 from longreach_engine.config import PAGE_SIZE
 from longreach_engine.kernels.cpu.compiler import kernel, routine
 from longreach_engine.kernels.cpu.instructions import LANES
 from longreach_engine.kernels.cpu.memory import Floats
+from longreach_engine.kernels.cpu.parallel import for_each_row
 from longreach_engine.kernels.cpu.vectors import (
     Pointer,
     Vector,
@@ -136,16 +136,20 @@ def finish_softmax(softmax: OnlineSoftmax, rows: int, states: RowStates) -> None
         merge_state(state, softmax.accumulator + row * size, as_float(1 / total), lse, size)
 
 
+@routine
+def _apply_sinks_to_token(out: Floats, lse: Floats, sinks: Floats, token: int) -> None:
+    size = out.shape[1] // len(sinks)
+    for head in range(len(sinks)):
+        share = as_float(1 / (1 + np.exp2(sinks[head] * LOG2_E - lse[token, head])))
+        values = address(out[token]) + head * size
+        for i in range(0, size, LANES):
+            store(values + i, load(values + i) * share)
+
+
 @kernel
 def apply_sinks(out: Floats, lse: Floats, sinks: Floats) -> None:
     """Scale each head of `out` to the share of the softmax that its sink leaves to the keys.
 
     out: [tokens][heads][head size]; lse: [tokens][heads]; sinks: [heads], as natural logarithms.
     """
-    size = out.shape[1] // len(sinks)
-    for token in prange(len(out)):
-        for head in range(len(sinks)):
-            share = as_float(1 / (1 + np.exp2(sinks[head] * LOG2_E - lse[token, head])))
-            values = address(out[token]) + head * size
-            for i in range(0, size, LANES):
-                store(values + i, load(values + i) * share)
+    for_each_row(len(out), _apply_sinks_to_token, (out, lse, sinks))

@@ -42,7 +42,7 @@ class AttentionPlan(NamedTuple):
     positions: Ints  # [tokens]
     table_offsets: Ints  # [tokens] where each token's page table begins in `page_tables`
     page_tables: Ints
-    shard_first: int  # a `KVShard`, in two fields because a `prange` loop cannot take nested tuples
+    shard_first: int  # a `KVShard`, in two fields because Numba's dispatcher is slow on named tuples
     shard_step: int
     gqa_group: int
     # The kernel writes these.

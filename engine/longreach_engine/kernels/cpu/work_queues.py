@@ -18,7 +18,6 @@ _QUEUES_VISITED = 4  # by each thread; with many threads, stealing from all woul
 
 @routine
 def reset_queues(queues: Queues) -> None:
-    """In a kernel, `np.zeros` would be compiled to a parallel loop, and wake the threads."""
     for queue in range(len(queues)):
         queues[queue, 0] = 0
 
