@@ -7,14 +7,12 @@ import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 import xxhash
 from llvmlite import binding
 from numba.core.caching import FunctionCache
-
-Function = TypeVar("Function", bound=Callable[..., object])
 
 _log = logging.getLogger(__name__)
 _warned: set[str] = set()  # each cause is logged once, not for each kernel
@@ -111,7 +109,7 @@ def _open_cache(function: Callable[..., object]) -> _KernelCache:
         numba.config.CACHE_DIR = previous
 
 
-def kernel(function: Function) -> Function:
+def kernel[Function: Callable[..., object]](function: Function) -> Function:
     """Compile an entry point that Python calls, and cache it if possible. For loops, see `parallel.py`.
 
     It releases the GIL, so that the threads that save and load KV pages can run meanwhile.
@@ -124,7 +122,7 @@ def kernel(function: Function) -> Function:
     return cast(Function, compiled)
 
 
-def routine(function: Function) -> Function:
+def routine[Function: Callable[..., object]](function: Function) -> Function:
     """Compile a function that only kernels call. It cannot allocate arrays, and so counts no references."""
     options = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
     return cast(Function, numba.njit(function, **options))

@@ -42,6 +42,9 @@ from longreach_engine.kernels.cpu.synchronization import (
 from longreach_engine.kernels.cpu.vectors import Pointer
 
 MAX_THREADS = 1024
+_SPIN_NS = 200_000  # how long a thread waits before it sleeps: longer than the gap between two kernels
+# A worker that shares its core yields this often, between shares, so that it is seldom preempted inside one.
+_TURN_NS = 1_000_000
 LOOP_BODY = ir.FunctionType(ir.VoidType(), [I64, I64, I64])  # (closure's address, first index, stop index)
 
 # The pool is [MAX_THREADS][_ROW_WORDS] of int64. Row 0 is a header, and row i is worker i's mailbox.
@@ -86,7 +89,7 @@ def _await_share(mailbox: Pointer) -> None:
     """If the worker has lost its core, the caller's sleep frees one for it."""
     deadline = 0
     while atomic_load(mailbox + _STATE) == _RUNNING:
-        deadline = deadline or monotonic_ns() + _pool()[10]
+        deadline = deadline or monotonic_ns() + _SPIN_NS
         if monotonic_ns() > deadline and compare_and_swap(mailbox + _STATE, _RUNNING, _AWAITED):
             _sleep(mailbox + _CALLER_SEMAPHORE)
         pause()
@@ -128,10 +131,10 @@ def _work(worker: int) -> None:
                 sem_post(mailbox + _CALLER_SEMAPHORE)
             idle_since = monotonic_ns()
         now = monotonic_ns()
-        if now - idle_since > mailbox[6] and compare_and_swap(state, _IDLE, _ASLEEP):
+        if now - idle_since > _SPIN_NS and compare_and_swap(state, _IDLE, _ASLEEP):
             _sleep(mailbox + _WORKER_SEMAPHORE)
             idle_since = turn_began = monotonic_ns()
-        elif now - turn_began > mailbox[7]:
+        elif now - turn_began > _TURN_NS:
             sched_yield()
             turn_began = monotonic_ns()
             idle_since += turn_began - now
@@ -153,8 +156,6 @@ class _Workers:
     def reset(self) -> None:
         """For a process that has no workers: a new one, or the child of a fork."""
         self._rows.fill(0)
-        self._rows[:, 6:8] = 200_000, 1_000_000
-        self._rows[0, 10] = 200_000
         self._lock = threading.Lock()
         self._threads: list[threading.Thread] = []
 
@@ -184,19 +185,3 @@ _workers = _Workers()
 start_threads = _workers.start
 atexit.register(_workers.stop)
 os.register_at_fork(after_in_child=_workers.reset)
-
-
-def _tune():
-    import time
-
-    while True:
-        try:
-            a, b, c = (int(x) * 1000 for x in open("/tmp/threads_tune").read().split())
-            _workers._rows[:8, 6:8] = a, b
-            _workers._rows[0, 10] = c
-        except Exception:
-            pass
-        time.sleep(0.1)
-
-
-threading.Thread(target=_tune, daemon=True).start()

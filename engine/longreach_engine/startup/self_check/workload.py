@@ -6,9 +6,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import cast
 
-import torch
-
-from longreach_engine.config import PAGE_SIZE
 from longreach_engine.core import EngineCore
 from longreach_engine.errors import StartupError
 from longreach_engine.execution.gpu_backend import GPUBackend
@@ -20,15 +17,15 @@ from longreach_engine.plan import PageStorage
 from longreach_engine.startup.model import LoadedModel
 
 STEP_TOKENS = 320  # too many for a CUDA graph, so a full step is eager
-LIMIT = 768
+WINDOW, LIMIT = 400, 800  # every prompt lies past the window, where the position rule applies
 _DOCUMENT_TOKENS = 444  # one reply on it crosses into a new page
 _LIBRARY_QUERIES, _LIBRARY_RUN_PAGES = 256, 4  # small enough that a chunk here goes to a library
 
-_GREEDY = Sampling(6, temperature=0, ignore_eos=True, logprobs=MAX_LOGPROBS)
+_GREEDY = Sampling(7, temperature=0, ignore_eos=True, logprobs=MAX_LOGPROBS)
 _SAMPLED = replace(_GREEDY, temperature=1, top_k=5, top_p=0.9, seed=0)
 
-Tokens = tuple[int, ...]
-Job = tuple[Tokens, Sampling]
+type Tokens = tuple[int, ...]
+type Job = tuple[Tokens, Sampling]
 
 
 def run_workload(core: EngineCore, model: LoadedModel, offloads: bool) -> dict[Tokens, Logprobs]:
@@ -42,13 +39,14 @@ def run_workload(core: EngineCore, model: LoadedModel, offloads: bool) -> dict[T
 
     def questions() -> list[Job]:
         """Decodes on a shared prefix: beside a prefill in an eager step and in a graph, and then alone."""
-        return [
+        short = [
             (document + tokens(2), _GREEDY),
             (document + tokens(9), _SAMPLED),
             (document + tokens(30), replace(_SAMPLED, max_tokens=4, repetition_penalty=1.5)),
-            (document + tokens(17), replace(_SAMPLED, max_tokens=5)),
-            (tokens(2 * STEP_TOKENS - 40), replace(_GREEDY, max_tokens=2)),
+            (document + tokens(17), replace(_SAMPLED, max_tokens=6)),
         ]
+        fills_a_step, one_token = document + tokens(STEP_TOKENS - len(short)), replace(_GREEDY, max_tokens=1)
+        return [*short, (fills_a_step, one_token), (fills_a_step + tokens(20), one_token)]
 
     # A prefill's chunks, first eager and then in a graph, and decodes whose context is split.
     logprobs = _logprobs_by_context(core, [(document, _GREEDY)])
@@ -105,12 +103,14 @@ def _libraries_that_run(model: LoadedModel) -> list[AttentionLibrary]:
     backend, runner, shape = model.backend, model.runner, model.shape
     if not (isinstance(backend, GPUBackend) and isinstance(runner, GPURunner)):
         return []
-    kv = torch.zeros_like(runner.kv_cache.pages.kv[0, 0, : _LIBRARY_RUN_PAGES * PAGE_SIZE])
-    queries = kv.new_zeros(_LIBRARY_QUERIES, shape.heads, shape.head_size)
+    if not isinstance(runner.kv_cache, TritonKVCache):
+        return []
+    keys, values = runner.kv_cache.first_pages(_LIBRARY_RUN_PAGES)
+    queries = keys.new_zeros(_LIBRARY_QUERIES, shape.heads, shape.head_size)
     libraries = []
     for library in backend.usable_libraries(runner.kv_cache):
         with suppress(RuntimeError):  # it lacks this device, dtype or head size, as autotuning will report
-            library.attend(queries, kv, kv, shape.softmax_scale)
+            library.attend(queries, keys, values, shape.softmax_scale)
             libraries.append(
                 replace(library, query_sizes=(_LIBRARY_QUERIES,), min_run_pages=_LIBRARY_RUN_PAGES)
             )
