@@ -24,7 +24,8 @@ _ARGUMENTS, _FAILED = range(2)  # the fields of a closure, which is on the calli
 
 def _compile(context: Any, function: Any, parameters: tuple[Any, ...]) -> Any:
     """Compile a routine, given its Numba type, and link it into the function that is being compiled."""
-    compiled = function.get_overload(function.get_call_type(context.typing_context, parameters, {}))
+    signature = function.get_call_type(context.typing_context, parameters, {})
+    compiled = function.dispatcher.overloads[signature.args]
     context.add_linking_libs([compiled.library])
     return compiled
 
