@@ -57,20 +57,22 @@ _IDLE, _ASLEEP, _OFFERED, _RUNNING, _AWAITED = range(5)
 _SYMBOL = "longreach_thread_pool"  # kernels link to the pool by name, since a cached one can hold no address
 
 
-@intrinsic
-def _pool(_: Any) -> Any:
+def _pool_address(_: Any) -> Any:
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
         return context.get_c_value(builder, I64, _SYMBOL)
 
     return types.CPointer(types.int64)(), codegen
 
 
-@intrinsic
-def _call(_: Any, body: Any, closure: Any, first: Any, stop: Any) -> Any:
+def _call_body(_: Any, body: Any, closure: Any, first: Any, stop: Any) -> Any:
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
         builder.call(builder.inttoptr(arguments[0], LOOP_BODY.as_pointer()), arguments[1:])
 
     return types.void(*[types.int64] * 4), codegen
+
+
+_pool = intrinsic(_pool_address)
+_call = intrinsic(_call_body)
 
 
 @routine
