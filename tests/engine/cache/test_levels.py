@@ -276,7 +276,7 @@ def test_entries_of_format_1_still_hit(tmp_path):
 
 
 def test_entries_of_int8_weights_with_bfloat16_activations_still_hit(tmp_path):
-    """Earlier versions did not round activations to int8. Their KV is of the same weights, and no less exact."""
+    """Earlier versions wrote them. Their KV is of the same weights, and no less exact."""
     stored = Path(__file__).parents[1] / "stored"
     prompt, folder = list(range(3, 73)), shutil.copytree(stored / "int8_cache", tmp_path / "cache")
     hit = start(stored / "model", folder, quantize="int8").run(prompt, 1)

@@ -2,10 +2,10 @@
 
     C  [m][n]       float32
     A  [m][k][2]    bfloat16; its rows may have a longer stride
-    B  [k][n][2]    bfloat16, int8, or the 12 bits of `packing.py`
+    B  [k][n][2]    bfloat16, or the 12 bits of `packing.py`
 
 The reduction dimension is stored in pairs (the VNNI layout), and `k` counts those pairs. The element
-type of B's pointer gives its format: uint16 for bfloat16, int8, or uint32 for 12 bits.
+type of B's pointer gives its format: uint16 for bfloat16, or uint32 for 12 bits.
 
 `gemm` cuts C into strips of up to TILE_ROWS rows, and each strip into tiles. The micro-kernel keeps one
 tile's accumulators in registers while it loops over k. Every output is summed in the order of k whatever
@@ -49,8 +49,8 @@ class _Format(NamedTuple):
     group_rows: int  # rows that are stored together, and so the k loop's unroll factor
 
 
-_INT8, _BFLOAT16, _PACKED = _Format(2, 1), _Format(4, 1), _Format(3, GROUP_ROWS)
-_FORMAT_BY_ELEMENT_BITS = {8: _INT8, 16: _BFLOAT16, 32: _PACKED}
+_BFLOAT16, _PACKED = _Format(4, 1), _Format(3, GROUP_ROWS)
+_FORMAT_BY_ELEMENT_BITS = {16: _BFLOAT16, 32: _PACKED}
 
 
 @dataclass(frozen=True)
@@ -85,8 +85,6 @@ class _IRMatrix:
     def load_pairs(self, group: ir.Value, row: int, column: ir.Value) -> ir.Value:
         """One vector of B's row `group + row`, as bfloat16 pairs."""
         builder = self.builder
-        if self.format == _INT8:
-            return isa.load_int8_pairs(builder, self.byte_address(group, builder.mul(column, _INDEX(2))))
         first = self.byte_address(group, builder.mul(column, _INDEX(4)))
         if self.format == _BFLOAT16:
             return isa.load(builder, first, isa.PAIRS)
@@ -278,7 +276,7 @@ def gemm_unpacking(
     next_b: Pointer,
     unpacked: Pointer,
 ) -> None:
-    """`gemm` for a B in int8 or 12 bits and PANEL_WIDTH columns wide, with m over TILE_ROWS.
+    """`gemm` for a B in 12 bits and PANEL_WIDTH columns wide, with m over TILE_ROWS.
 
     The first strip leaves B in `unpacked` as bfloat16 for the others, so its arithmetic hides those moves.
     """

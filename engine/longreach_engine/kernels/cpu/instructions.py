@@ -67,6 +67,14 @@ def fence(builder: ir.IRBuilder) -> None:
         builder.fence("release")
 
 
+def pause(builder: ir.IRBuilder) -> None:
+    """The hint that a thread is spinning."""
+    if _X86:
+        call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+    elif binding.get_process_triple().startswith("aarch64"):
+        call(builder, "llvm.aarch64.hint", ir.VoidType(), I32(1))  # YIELD
+
+
 def prefetch(builder: ir.IRBuilder, pointer: ir.Value, level: int = 2) -> None:
     """Into that level of cache."""
     address = builder.bitcast(pointer, I32.as_pointer())
@@ -195,18 +203,6 @@ def load_bfloat16(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
 def load_int8(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
     """One int8 value for each lane, as float32."""
     return builder.sitofp(load(builder, pointer, BYTES), FLOATS)
-
-
-def load_int8_pairs(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
-    """Two int8 values for each lane, as bfloat16, which holds them exactly."""
-    if AVX512_BF16:
-        vectors = builder.bitcast(pointer, BYTES.as_pointer())
-        x, y = (load_int8(builder, builder.gep(vectors, [I32(index)])) for index in range(2))
-        return builder.bitcast(_to_bfloat16_x2(builder, x, y), PAIRS)
-    both = builder.sext(load(builder, pointer, HALVES), PAIRS)
-    integers = builder.ashr(builder.shl(both, PAIRS(24)), PAIRS(24)), builder.ashr(both, PAIRS(8))
-    first, second = (builder.bitcast(builder.sitofp(each, FLOATS), PAIRS) for each in integers)
-    return builder.or_(builder.lshr(first, PAIRS(16)), second)
 
 
 # The GEMM's inner step

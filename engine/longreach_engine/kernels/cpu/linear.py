@@ -13,16 +13,17 @@ The last panel is padded with zeros. In a gated layer, a panel holds 32 gate cha
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import prange, types
+from numba import types
 from numba.extending import overload
 from numpy.typing import NDArray
 
-from longreach_engine.kernels.cpu.compiler import MIN_PARALLEL_ROWS, kernel, routine
+from longreach_engine.kernels.cpu.compiler import kernel, routine
 from longreach_engine.kernels.cpu.epilogue import ADD, IDENTITY, Epilogue, activate
 from longreach_engine.kernels.cpu.gemm import PANEL_WIDTH, TILE_ROWS, Matrix, gemm, gemm_unpacking
 from longreach_engine.kernels.cpu.instructions import LANES
 from longreach_engine.kernels.cpu.memory import BFloats, Floats
 from longreach_engine.kernels.cpu.norm import inverse_rms
+from longreach_engine.kernels.cpu.parallel import for_each_row, parallel_for
 from longreach_engine.kernels.cpu.quantized.layout import BLOCK
 from longreach_engine.kernels.cpu.quantized.rows import call_product, store_input
 from longreach_engine.kernels.cpu.vectors import (
@@ -77,7 +78,7 @@ class _Block(NamedTuple):
 def prepare_row(
     x: Floats, norm_weight: Floats, epsilon: float, as_int8: bool, rounded: BFloats, row: int
 ) -> None:
-    """Apply the RMSNorm, if there is one, and round the row. `rounded` may be wider, and is padded with zeros."""
+    """Apply the RMSNorm, if there is one, and round the row. A wider `rounded` is padded with zeros."""
     width, normalizes = x.shape[1], len(norm_weight) > 0
     source, target = address(x) + row * width, address(rounded[row])
     scale = inverse_rms(source, width, epsilon) if normalizes else 1.0
@@ -111,7 +112,7 @@ def _multiply_quantized(accumulator: Pointer, x: Matrix, rows: int, panels: Pane
 
 
 def multiply_panel(accumulator: Pointer, x: Matrix, rows: int, panels: Panels, index: int) -> None:
-    """accumulator = x @ a panel, for at most BLOCK_ROWS rows. It prefetches on into the panel that follows."""
+    """accumulator = x @ a panel, for at most BLOCK_ROWS rows. It prefetches on into the next panel."""
     raise NotImplementedError("Only kernels can call this.")
 
 
@@ -197,14 +198,8 @@ def linear(
 ) -> None:
     """out = epilogue(norm(x) @ weights * scale + bias). `norm_weight` is [inputs], or empty for no norm."""
     rounded = np.empty((len(x), panels.inputs), np.uint16)
-    if len(x) < MIN_PARALLEL_ROWS:
-        for row in range(len(x)):
-            prepare_row(x, norm_weight, epsilon, panels.int8_inputs, rounded, row)
-    else:
-        for row in prange(len(x)):
-            prepare_row(x, norm_weight, epsilon, panels.int8_inputs, rounded, as_int(row))
+    for_each_row(len(x), prepare_row, (x, norm_weight, epsilon, panels.int8_inputs, rounded))
 
     queues = np.empty((threads, QUEUE_STRIDE), np.int64)
     reset_queues(queues)
-    for thread in prange(threads):
-        _run_thread(_Operands(rounded, panels, epilogue, out), queues, as_int(thread))
+    parallel_for(threads, _run_thread, (_Operands(rounded, panels, epilogue, out), queues))

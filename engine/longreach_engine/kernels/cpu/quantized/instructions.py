@@ -98,7 +98,7 @@ class InstructionSet:
         return 128 if largest > 127 and self.dot != "vpdpbusd" else 0
 
     def add_products(self, builder: ir.IRBuilder, sums: Tile, steps: Iterator[Step], largest: int) -> Tile:
-        """sums[i][j] + the dot products, lane by lane, of row i's signed bytes and vector j's unsigned ones."""
+        """sums[i][j] + each lane's dot products of row i's signed bytes and vector j's unsigned ones."""
         if signed := bool(self.shift_to_signed(largest)):
             top_bits = constant(self.words, 0x80808080)
             steps = ((xs, [builder.xor(w, top_bits) for w in ws]) for xs, ws in steps)

@@ -7,8 +7,8 @@
 A group's products are summed exactly, in integers. Groups are then scaled and added in the order of the
 inputs, by the same operations whatever the number of rows, so the result is batch-invariant.
 
-Rows are cut into strips, and a strip's block into tiles whose sums fit in registers. A few rows, as in decode,
-decode the weights in registers. For more, as in prefill, a run of blocks is first unpacked into the L1 cache.
+Rows are cut into strips, and a strip's block into tiles whose sums fit in registers. For a few rows, as in
+decode, the weights are unpacked in registers. For more, a run of blocks is first unpacked into the L1 cache.
 """
 
 from collections.abc import Iterator
