@@ -42,6 +42,7 @@ def _target() -> tuple[str, str]:
 def target_machine() -> binding.TargetMachine:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
+    binding.initialize_native_asmparser()
     target = binding.Target.from_triple(binding.get_process_triple())
     return target.create_target_machine(cpu=CPU_NAME, features=CPU_FEATURES, jit=True)
 

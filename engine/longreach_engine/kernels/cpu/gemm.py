@@ -23,14 +23,16 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from longreach_engine.kernels.cpu import instructions as isa
-from longreach_engine.kernels.cpu.compiler import routine
+from longreach_engine.kernels.cpu.compiler import AVX512_BF16, routine
 from longreach_engine.kernels.cpu.instructions import CACHE_LINE, LANES, MAX_ACCUMULATORS
 from longreach_engine.kernels.cpu.packing import GROUP_ROWS, STORED_ROWS, unpack_row
 from longreach_engine.kernels.cpu.vectors import Pointer, as_int
 
-TILE_ROWS = 6
+TILE_ROWS = min(6, MAX_ACCUMULATORS)
 PANEL_WIDTH = 4 * LANES  # the columns of the widest tile
+MAX_K = 256  # the pairs of the largest head
 
+_WIDENED_STRIDE = 2 * MAX_K + LANES  # no power of two, whose rows would share sets of the L1 cache
 _INDEX = ir.IntType(64)
 
 
@@ -112,6 +114,7 @@ class _Strip:
     k: ir.Value
     accumulate: ir.Value
     prefetch: _Prefetch
+    widened: ir.Value  # room for A in float32, for a CPU that cannot multiply bfloat16
     unpacked: _IRMatrix | None = None  # where a copy of B goes, in bfloat16
 
     @staticmethod
@@ -120,7 +123,14 @@ class _Strip:
         c, a, b = (_IRMatrix.of(builder, matrix) for matrix in arguments[:3])
         shape, accumulate, prefetch = arguments[3:6]
         m, n, k = cgutils.unpack_tuple(builder, shape)
-        return m, _Strip(c, a, b, n, k, accumulate, _Prefetch(*cgutils.unpack_tuple(builder, prefetch)))
+        widened = cgutils.alloca_once(builder, ir.FloatType(), TILE_ROWS * _WIDENED_STRIDE)
+        widened.align = CACHE_LINE
+        return m, _Strip(
+            c, a, b, n, k, accumulate, _Prefetch(*cgutils.unpack_tuple(builder, prefetch)), widened
+        )
+
+    def widened_address(self, builder: ir.IRBuilder, row: int, k: ir.Value) -> ir.Value:
+        return builder.gep(self.widened, [builder.add(builder.add(k, k), _INDEX(row * _WIDENED_STRIDE))])
 
 
 @contextmanager
@@ -142,10 +152,30 @@ def _emit_prefetch(
             isa.prefetch(builder, next_b.byte_address(k, builder.add(first_byte, _INDEX(line))))
 
 
-def _emit_update(builder: ir.IRBuilder, accumulators: isa.Tile, a: list[ir.Value], b: list[ir.Value]) -> None:
-    """Add the outer product of a column of A and a row of B to the accumulators."""
-    before = [[builder.load(accumulator) for accumulator in row] for row in accumulators]
-    for row, values in zip(accumulators, isa.add_outer_product(builder, before, a, b), strict=True):
+def _emit_widening(builder: ir.IRBuilder, strip: _Strip, rows: int) -> None:
+    """Copy the strip's A to float32, once for all its tiles."""
+    with _loop(builder, _INDEX(0), strip.k, LANES // 2) as k:
+        for row in range(rows):
+            values = isa.load_bfloat16(builder, strip.a.word_address(row, k))
+            isa.store(builder, strip.widened_address(builder, row, k), values)
+
+
+def _emit_update(
+    builder: ir.IRBuilder, strip: _Strip, accumulators: isa.Tile, k: ir.Value, b: list[ir.Value]
+) -> None:
+    """Add the outer product of column `k` of A and a row of B to the accumulators."""
+    tile, rows = (
+        [[builder.load(accumulator) for accumulator in row] for row in accumulators],
+        range(len(accumulators)),
+    )
+    if AVX512_BF16:
+        a = [isa.splat(builder, builder.load(strip.a.word_address(row, k))) for row in rows]
+        tile = isa.add_outer_product(builder, tile, a, b)
+    else:
+        tile = isa.add_widened_outer_product(
+            builder, tile, [strip.widened_address(builder, row, k) for row in rows], b
+        )
+    for row, values in zip(accumulators, tile, strict=True):
         for accumulator, value in zip(row, values, strict=True):
             builder.store(value, accumulator)
 
@@ -184,13 +214,14 @@ def _emit_micro_kernel(
                 for column, pairs in zip(columns, b, strict=True):
                     offset = builder.mul(column, _INDEX(_BFLOAT16.pair_bytes))
                     isa.store(builder, strip.unpacked.byte_address(k, offset), pairs)
-            a = [isa.splat(builder, builder.load(strip.a.word_address(row, k))) for row in range(rows)]
-            _emit_update(builder, accumulators, a, b)
+            _emit_update(builder, strip, accumulators, k, b)
     _emit_store(builder, strip, accumulators, columns)
 
 
 def _emit_tiles(builder: ir.IRBuilder, strip: _Strip, rows: int) -> None:
     """Cover a strip with the widest tiles that fit in registers, and the remainder with narrower ones."""
+    if not AVX512_BF16:
+        _emit_widening(builder, strip, rows)
     start = _INDEX(0)
     for vectors in (4, 2, 1):
         if rows * vectors <= MAX_ACCUMULATORS:
@@ -246,8 +277,9 @@ def gemm(
 ) -> None:
     """C = A @ B, or C += A @ B if `accumulate` is set.
 
-    `shape` is (m, n, k). n is a multiple of LANES, and k of GROUP_ROWS if B has 12 bits. It is a plain
-    tuple so that Numba specializes on a constant n, which more than halves the code to compile.
+    `shape` is (m, n, k). n is a multiple of LANES, and k of GROUP_ROWS if B has 12 bits. k is at most
+    MAX_K, and A's rows can be read up to a whole vector. `shape` is a plain tuple so that Numba specializes
+    on a constant n, which more than halves the code to compile.
 
     Meanwhile it prefetches a matrix of B's shape from `next_b`, to overlap memory with arithmetic.
     The strips share that work row by row, with any `earlier_strips` of the caller's, because prefetching a

@@ -4,7 +4,7 @@ A vector has 16 lanes of 32 bits. LLVM maps it to one AVX-512 register, two of A
 A lane holds a float32, or a *pair* of bfloat16 values with the first in the low half.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from llvmlite import binding, ir
 from numba.core import cgutils
@@ -13,7 +13,7 @@ from longreach_engine.kernels.cpu.compiler import AVX512, AVX512_BF16
 
 LANES = 16
 CACHE_LINE = 64  # bytes
-MAX_ACCUMULATORS = 24 if AVX512 else 6  # vectors that fit in registers, leaving room for a GEMM's operands
+MAX_ACCUMULATORS = 24 if AVX512 else 5  # vectors that fit in registers, leaving room for a GEMM's operands
 
 _X86 = binding.get_process_triple().startswith("x86")
 _FLUSH_TO_ZERO = 0x8040  # MXCSR's bits for denormal results and for denormal inputs
@@ -224,17 +224,38 @@ def _dot_pairs(builder: ir.IRBuilder, x: ir.Value, y: ir.Value, accumulator: ir.
     return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, accumulator, x, y)
 
 
+def _add_products(
+    builder: ir.IRBuilder,
+    tile: Tile,
+    xs: Iterable[ir.Value],
+    ys: list[ir.Value],
+    multiply_add: Callable[..., ir.Value],
+) -> Tile:
+    """`xs` is lazy, so that only one of them takes a register at a time."""
+    return [
+        [multiply_add(builder, x, y, accumulator) for y, accumulator in zip(ys, row, strict=True)]
+        for x, row in zip(xs, tile, strict=True)
+    ]
+
+
 def add_outer_product(builder: ir.IRBuilder, tile: Tile, a: list[ir.Value], b: list[ir.Value]) -> Tile:
     """Return tile[i][j] + a[i] · b[j], where · is the dot product of the pairs in each lane."""
+    for select in [_both_of_pair] if AVX512_BF16 else [_first_of_pair, _second_of_pair]:
+        xs, ys = (select(builder, pairs) for pairs in a), [select(builder, pairs) for pairs in b]
+        tile = _add_products(builder, tile, xs, ys, _dot_pairs if AVX512_BF16 else fma)
+    return tile
 
-    def update(tile: Tile, select: Callable[..., ir.Value], multiply_add: Callable[..., ir.Value]) -> Tile:
-        ys = [select(builder, pairs) for pairs in b]
-        xs = (select(builder, pairs) for pairs in a)  # lazily, so that only one takes a register at a time
-        return [
-            [multiply_add(builder, x, y, accumulator) for y, accumulator in zip(ys, row, strict=True)]
-            for x, row in zip(xs, tile, strict=True)
+
+def add_widened_outer_product(
+    builder: ir.IRBuilder, tile: Tile, a: list[ir.Value], b: list[ir.Value]
+) -> Tile:
+    """The same, where a[i] points to its pair as two float32 values. Loading those takes no arithmetic."""
+    if len(b) > 1 and not AVX512:  # one column at a time, or B's halves would not fit in registers
+        columns = [
+            add_widened_outer_product(builder, [[row[j]] for row in tile], a, [b[j]]) for j in range(len(b))
         ]
-
-    if AVX512_BF16:
-        return update(tile, _both_of_pair, _dot_pairs)
-    return update(update(tile, _first_of_pair, fma), _second_of_pair, fma)
+        return [[column[i][0] for column in columns] for i in range(len(a))]
+    for index, select in enumerate([_first_of_pair, _second_of_pair]):
+        xs = (splat(builder, builder.load(builder.gep(pair, [I32(index)]))) for pair in a)
+        tile = _add_products(builder, tile, xs, [select(builder, pairs) for pairs in b], fma)
+    return tile

@@ -39,6 +39,11 @@ def broadcast(builder: ir.IRBuilder, scalar: ir.Value, lanes: int) -> ir.Value:
     return builder.shuffle_vector(builder.insert_element(empty, scalar, I32(0)), empty, first_lane)
 
 
+def pinned(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """The same value, computed at this point. LLVM would make a chain of sums a tree, and spill its branches."""
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=x,0", [value], side_effect=True)
+
+
 def fma(builder: ir.IRBuilder, x: ir.Value, y: ir.Value, z: ir.Value) -> ir.Value:
     return isa.call(builder, f"llvm.fmuladd.v{x.type.count}f32", x.type, x, y, z)
 
@@ -142,11 +147,9 @@ class InstructionSet:
             for i, x in enumerate(xs):
                 for j, multiply in enumerate(multipliers):
                     pairs = multiply(builder.bitcast(x, self.bytes))
-                    if (i, j) in pending:  # a saturating sum never does here, but LLVM cannot reorder it
-                        pairs = isa.call(
-                            builder, f"llvm.sadd.sat.v{halves.count}i16", halves, pending[i, j], pairs
-                        )
-                    pending[i, j] = pairs
+                    pending[i, j] = (
+                        pinned(builder, builder.add(pending[i, j], pairs)) if (i, j) in pending else pairs
+                    )
                     if count % run == 0:
                         flush(i, j)
         for i, j in list(pending):
