@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from longreach_engine import Sampling
-from longreach_engine.kernels.channel_scaled import ChannelScaled
 from longreach_engine.kernels.gpu.backend import TritonKernels
+from longreach_engine.kernels.gpu.device_matrix import place_matrix
 from longreach_engine.kernels.gpu.moe import ExpertAssignments
 from longreach_engine.kernels.gpu.sampling import sample
 from longreach_engine.plan import SamplingMetadata
@@ -41,7 +41,8 @@ def digest_of_every_kernels_results():
     recorder(torch.float16, True).check_attention(24, 2, [(9, 1)], rule="grouped")
     recorder(torch.float32, False).check_attention(16, 1, [(3,), (1,)], shards=2)
     assignments = ExpertAssignments(torch.tensor([[0, 2], [2, 1]]), num_experts=3)
-    digest.update(assignments.grouped_gemm(torch.randn(2, 40), ChannelScaled(torch.randn(60, 40))).numpy())
+    experts = place_matrix(torch.randn(60, 40), torch.float32, torch.device("cpu"))
+    digest.update(assignments.grouped_gemm(torch.randn(2, 40), experts, None).numpy())
     logits = torch.randn(8, 50)
     metadata = [SamplingMetadata(Sampling(top_p=0.5), seed) for seed in range(len(logits))]
     digest.update(sample(logits, logits, metadata).tokens.numpy())

@@ -1,6 +1,6 @@
 """The kernel interface on Triton and cuBLAS. Activations are tensors in the model's dtype."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from longreach_engine.config import ModelShape
-from longreach_engine.kernels.channel_scaled import ChannelScaled
 from longreach_engine.kernels.gpu.activation import activate_and_multiply
+from longreach_engine.kernels.gpu.device_matrix import DeviceMatrix, place_matrix, widen_rows
 from longreach_engine.kernels.gpu.hybrid_cache import TritonHybridKVCache
 from longreach_engine.kernels.gpu.kv_cache import TritonKVCache
 from longreach_engine.kernels.gpu.linear import TritonLinear
@@ -26,7 +26,7 @@ from longreach_engine.kernels.interface import (
     VocabularyOps,
 )
 from longreach_engine.kernels.moe import routing
-from longreach_engine.kernels.quantized_weight import Matrix, as_floats
+from longreach_engine.kernels.quantized_weight import Matrix
 from longreach_engine.kernels.recurrence import RecurrentWeights
 from longreach_engine.kernels.reference import TorchLayers
 from longreach_engine.kernels.tensor_pages import TensorPages, TensorPool
@@ -56,7 +56,7 @@ class TritonKernels(TorchLayers):
         self._choose_tiles = partial(choose_tiles, dtype_size=dtype.itemsize, gpu=GPUModel.of(device))
 
     def linear(self, weights: LinearWeights, norm: NormWeights | None) -> TritonLinear:
-        return self._fused_linear(self._place(weights), norm and self._place_norm(norm))
+        return self._fused_linear(*self._place(weights), norm and self._place_norm(norm))
 
     def gated_linear(
         self, gate: LinearWeights | None, up: LinearWeights, norm: NormWeights | None, activation: Activation
@@ -76,14 +76,15 @@ class TritonKernels(TorchLayers):
         placed = self._place_norm(norm)
         return lambda qkv: rms_norm(placed, qkv, qkv)
 
+    def embedding(self, table: Matrix) -> Callable[[Tensor], Tensor]:
+        return partial(widen_rows, place_matrix(table, self._dtype, self._device), self._dtype)
+
     def vocabulary(
         self, embedding: Matrix, head: LinearWeights | None, norm: NormWeights
     ) -> VocabularyOps[Tensor]:
-        table = self._keep(as_floats(embedding))
-        lm_head = self._fused_linear(
-            self._place(head) if head else ChannelScaled(table), self._place_norm(norm)
-        )
-        return VocabularyOps(embed=table.__getitem__, logits=lambda x: lm_head(x).float())
+        table = place_matrix(embedding, self._dtype, self._device)
+        lm_head = self._fused_linear(*(self._place(head) if head else (table, None)), self._place_norm(norm))
+        return VocabularyOps(partial(widen_rows, table, self._dtype), logits=lambda x: lm_head(x).float())
 
     def moe(
         self,
@@ -105,8 +106,8 @@ class TritonKernels(TorchLayers):
             router_input = normalize_for_router(hidden) if normalize_for_router else x
             routing_weights, expert_ids = route(router_logits(router_input))
             assignments = ExpertAssignments(expert_ids, config.total_experts)
-            activated = activate_and_multiply(assignments.grouped_gemm(x, gate_up), activation, gated)
-            outputs = assignments.grouped_gemm(activated, down).view(*expert_ids.shape, hidden_size)
+            activated = activate_and_multiply(assignments.grouped_gemm(x, *gate_up), activation, gated)
+            outputs = assignments.grouped_gemm(activated, *down).view(*expert_ids.shape, hidden_size)
             weighted_sum = routing_weights.to(x.dtype)[:, None] @ outputs
             return weighted_sum[:, 0]
 
@@ -123,28 +124,19 @@ class TritonKernels(TorchLayers):
         pool = TensorPool(pages, layout.page_bytes, self._device)
         return TritonHybridKVCache(shape, pool, dtype, quantized, tokens, self._choose_tiles, grouping)
 
-    def _place(self, linear: LinearWeights) -> ChannelScaled:
-        """Copy a layer to the device."""
-        weights = ChannelScaled.of(linear)
-        return ChannelScaled(
-            self._keep(weights.weight),
-            None if weights.bias is None else self._keep(weights.bias),
-            None if weights.scales is None else self.constant(weights.scales),
-        )
+    def _place(self, linear: LinearWeights) -> tuple[DeviceMatrix, Tensor | None]:
+        """Copy a layer's matrix and bias to the device."""
+        bias = None if linear.bias is None else self._keep(linear.bias)
+        return place_matrix(linear.weight, self._dtype, self._device), bias
 
     def _place_norm(self, norm: NormWeights) -> NormWeights:
         return replace(norm, weight=self.constant(torch.atleast_2d(norm.weight)).contiguous())
 
-    def _stack_experts(self, linears: Sequence[LinearWeights]) -> ChannelScaled:
+    def _stack_experts(self, linears: list[LinearWeights]) -> tuple[DeviceMatrix, Tensor | None]:
         """Copy the layers to the device, as one whose outputs are theirs in order."""
-        are_alike = len({linear.format for linear in linears}) == 1
-        layers = [ChannelScaled.of(linear if are_alike else linear.dequantize()) for linear in linears]
-        weight = torch.cat([self._keep(layer.weight) for layer in layers])
-        scales = [layer.scales for layer in layers if layer.scales is not None]
-        biases = [layer.bias for layer in layers if layer.bias is not None]
-        return ChannelScaled(
-            weight, *(self.constant(torch.cat(each)) if each else None for each in (biases, scales))
-        )
+        if len({linear.format for linear in linears}) > 1:
+            linears = [linear.dequantize() for linear in linears]
+        return self._place(LinearWeights.stack(linears))
 
     def _norm(self, norm: NormWeights) -> Callable[[Tensor], Tensor]:
         return partial(rms_norm, self._place_norm(norm))

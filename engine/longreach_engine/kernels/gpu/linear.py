@@ -3,21 +3,27 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
+import triton
 from torch import Tensor
 from torch.nn import functional
 
-from longreach_engine.kernels.channel_scaled import ChannelScaled
-from longreach_engine.kernels.gpu import skinny_gemm, w8a8
+from longreach_engine.kernels.gpu import w8a8
 from longreach_engine.kernels.gpu.activation import activate_and_multiply
+from longreach_engine.kernels.gpu.device_matrix import DeviceMatrix, widen_rows
 from longreach_engine.kernels.gpu.norm import rms_norm
+from longreach_engine.kernels.gpu.skinny_gemm import MAX_ROWS, SkinnyGEMM
 from longreach_engine.kernels.interface import Activation, NormWeights
+
+_SLICE_ELEMENTS = 1 << 25  # of a quantized matrix, widened at a time for cuBLAS
 
 
 @dataclass(frozen=True)
 class TritonLinear:
     """All its tensors are on the device."""
 
-    weights: ChannelScaled  # if gated, the gate projection and then the up projection
+    matrix: DeviceMatrix  # if gated, the gate projection and then the up projection
+    bias: Tensor | None = None
     norm: NormWeights | None = None  # of the input
     activation: Activation | None = None
     gated: bool = False
@@ -30,25 +36,29 @@ class TritonLinear:
             return self._skinny.gemv(x, self.norm, residual)
         if self.norm:
             x = rms_norm(self.norm, x)
-        if self.uses_skinny_gemm and 1 < len(x) <= self._skinny.max_rows:
+        if self.uses_skinny_gemm and 1 < len(x) <= MAX_ROWS:
             return self._skinny.gemm(x, residual)
-        if residual is not None and self.weights.bias is None and self.weights.scales is None:
-            return residual.addmm_(x, self.weights.weight.T)
+        if residual is not None and self.bias is None and self.matrix.data.dtype == x.dtype:
+            return residual.addmm_(x, self.matrix.data.T)
         out = self._library_gemm(x)
         if self.activation:
             out = activate_and_multiply(out, self.activation, self.gated)
         return out if residual is None else residual.add_(out)
 
     @cached_property
-    def _skinny(self) -> skinny_gemm.SkinnyGEMM:
-        return skinny_gemm.SkinnyGEMM(self.weights, self.activation, self.gated)
+    def _skinny(self) -> SkinnyGEMM:
+        return SkinnyGEMM(self.matrix, self.bias, self.activation, self.gated)
 
     def _library_gemm(self, x: Tensor) -> Tensor:
-        weight, bias, scales = self.weights.weight, self.weights.bias, self.weights.scales
-        if scales is None:
-            return functional.linear(x, weight, bias)
-        if not len(x):
-            return x.new_empty(0, len(weight))
-        if self.uses_w8a8 and len(x) > skinny_gemm.MAX_ROWS and w8a8.supports(weight):
-            return w8a8.w8a8_gemm(x, weight, scales, bias)
-        return functional.linear(x, weight.to(x.dtype).mul_(scales[:, None]), bias)
+        data, scales = self.matrix.data, self.matrix.channel_scales
+        if data.dtype == x.dtype:
+            return functional.linear(x, data, self.bias)
+        if self.uses_w8a8 and len(x) > MAX_ROWS and scales is not None and w8a8.supports(data):
+            return w8a8.w8a8_gemm(x, data, scales, self.bias)
+        out = x.new_empty(len(x), len(data))
+        if len(x):
+            slice_rows = triton.next_power_of_2(_SLICE_ELEMENTS // x.shape[1])
+            row_ids = torch.arange(len(data), dtype=torch.int32, device=x.device)
+            for ids, target in zip(row_ids.split(slice_rows), out.split(slice_rows, dim=1), strict=True):
+                torch.mm(x, widen_rows(self.matrix, x.dtype, ids).T, out=target)
+        return out if self.bias is None else out.add_(self.bias)

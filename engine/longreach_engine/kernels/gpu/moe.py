@@ -4,8 +4,8 @@ An *assignment* is one of a token's top-k experts, numbered token by token. The 
 expert, and cut into tiles that each belong to one expert.
 
     x              [tokens or assignments, K]
-    weight         [experts, N, K]
-    scales, bias   [experts, N], or None
+    matrix         [experts, N, K]
+    bias           [experts, N], or None
     sorted_ids     [assignments] in the order of their experts
     expert_starts  [experts + 1] where each expert's assignments begin in `sorted_ids`
     out            [assignments, N]
@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longreach_engine.kernels.channel_scaled import ChannelScaled
+from longreach_engine.kernels.gpu.device_matrix import DeviceMatrix, load_tile, widen_tile
 
 _SMALL_TILE_M, _LARGE_TILE_M = 16, 64
 _TILE_N = 64
@@ -41,11 +41,12 @@ def _locate_tile(
 
 @triton.jit
 def _grouped_gemm(
-    x: tl.tensor, weight: tl.tensor, scales: tl.tensor, bias: tl.tensor, sorted_ids: tl.tensor,
+    x: tl.tensor, matrix: DeviceMatrix, bias: tl.tensor, sorted_ids: tl.tensor,
     expert_starts: tl.tensor, out: tl.tensor, ASSIGNMENTS_PER_ROW: tl.constexpr, EXPERTS: tl.constexpr,
-    PADDED_EXPERTS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, TILE_M: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr, N: tl.constexpr, TILE_M: tl.constexpr,
     TILE_N: tl.constexpr, TILE_K: tl.constexpr,
 ) -> None:  # fmt: skip
+    K: tl.constexpr = matrix.inputs
     expert, first = _locate_tile(tl.program_id(0), expert_starts, EXPERTS, PADDED_EXPERTS, TILE_M)
     if expert >= EXPERTS:
         return
@@ -53,19 +54,19 @@ def _grouped_gemm(
     row_mask = indices < tl.load(expert_starts + expert + 1)
     assignments = tl.load(sorted_ids + indices, row_mask, 0)
     x_rows = x + assignments // ASSIGNMENTS_PER_ROW * K
-    weight_rows = weight + (expert * N + columns) * K
-    total = tl.zeros((TILE_M, TILE_N), tl.float32)
+    weight_rows = expert * N + tl.minimum(columns, N - 1)
+    total = tl.zeros((TILE_N, TILE_M), tl.float32)
     for first_input in range(0, K, TILE_K):
-        k = first_input + tl.arange(0, TILE_K)
-        x_tile = tl.load(x_rows[:, None] + k[None, :], k[None, :] < K, 0.0)
-        weight_tile = tl.load(
-            weight_rows[None, :] + k[:, None], (k[:, None] < K) & (columns[None, :] < N), 0.0
-        )
-        total = tl.dot(x_tile, weight_tile.to(x_tile.dtype), total, input_precision="ieee")
-    if scales is not None:
-        total *= tl.load(scales + expert * N + columns, columns < N, 0.0)[None, :]
+        k = first_input + tl.arange(0, TILE_K)[None, :]
+        inputs = tl.load(x_rows[:, None] + k, k < K, 0.0)
+        tile = load_tile(matrix, weight_rows, first_input, TILE_K)
+        weights = widen_tile(tile, matrix, weight_rows, first_input, x.dtype.element_ty)
+        total = tl.dot(weights, tl.trans(inputs), total, input_precision="ieee")
+    total = tl.trans(total)
+    if matrix.channel_scales is not None:
+        total *= tl.load(matrix.channel_scales + weight_rows)[None, :]
     if bias is not None:
-        total += tl.load(bias + expert * N + columns, columns < N, 0.0)[None, :]
+        total += tl.load(bias + weight_rows)[None, :]
     mask = row_mask[:, None] & (columns[None, :] < N)
     tl.store(out + assignments[:, None] * N + columns[None, :], total, mask)
 
@@ -77,18 +78,18 @@ class ExpertAssignments:
         boundaries = torch.arange(num_experts + 1, device=expert_ids.device)
         self._expert_starts = torch.searchsorted(sorted_experts, boundaries, out_int32=True)
 
-    def grouped_gemm(self, x: Tensor, experts: ChannelScaled) -> Tensor:
+    def grouped_gemm(self, x: Tensor, matrix: DeviceMatrix, bias: Tensor | None) -> Tensor:
         """Multiply each assignment's row of `x` by its expert's weight."""
         assignments, num_experts = len(self._sorted_ids), len(self._expert_starts) - 1
-        n, k = len(experts.weight) // num_experts, experts.weight.shape[1]
+        n = len(matrix.data) // num_experts
         out = x.new_empty(assignments, n)
         if not assignments:
             return out
         tile_m = _SMALL_TILE_M if assignments <= _SMALL_TILE_M * num_experts else _LARGE_TILE_M
         max_tiles = assignments // tile_m + min(num_experts, assignments)  # each may end in a partial tile
         _grouped_gemm[max_tiles, triton.cdiv(n, _TILE_N)](
-            x, experts.weight, experts.scales, experts.bias, self._sorted_ids, self._expert_starts, out,
+            x, matrix, bias, self._sorted_ids, self._expert_starts, out,
             assignments // len(x), num_experts, triton.next_power_of_2(num_experts),
-            n, k, tile_m, _TILE_N, _TILE_K_BYTES // x.itemsize,
+            n, tile_m, _TILE_N, _TILE_K_BYTES // x.itemsize,
         )  # fmt: skip
         return out

@@ -51,7 +51,9 @@ def _rescale(
 
 
 def supports(weight: Tensor) -> bool:
-    return all(size % _ALIGNMENT == 0 for size in weight.shape)
+    return weight.dtype in (torch.int8, torch.float8_e4m3fn) and all(
+        size % _ALIGNMENT == 0 for size in weight.shape
+    )
 
 
 def w8a8_gemm(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
