@@ -17,10 +17,10 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import httpx
-from huggingface_hub import snapshot_download
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
+from longreach_engine.model.checkpoint.download import download_config_files
 from support.in_process import serving_in_process
 from support.models import write_model
 
@@ -77,7 +77,7 @@ def history(count: int) -> list[tuple[str, str, str]]:
 
 
 def main() -> None:
-    source = Path(snapshot_download("HuggingFaceTB/SmolLM3-3B", allow_patterns=TOKENIZER_FILES))
+    source = download_config_files("HuggingFaceTB/SmolLM3-3B")
     with tempfile.TemporaryDirectory() as folder:
         model = write_model(
             Path(folder), vocab_size=128_256, eos_token_id=128_012, max_position_embeddings=2**18

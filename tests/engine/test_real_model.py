@@ -19,7 +19,8 @@ STEPS = 96
 def test_it_strays_from_float32_no_further_than_transformers_own_bfloat16():
     driver = Driver.load(MODEL, dtype="bfloat16", max_context=None)
     assert driver.core.info.kernels == "numba"
-    tokenizer = Tokenizer.from_file(str(driver.core.info.folder / "tokenizer.json"))
+    folder = driver.core.info.folder
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     prompt = tokenizer.encode("\n".join(topics.values())).ids[:PROMPT_TOKENS]
     outputs = driver.run(prompt, STEPS, logprobs=20)
 
@@ -27,7 +28,7 @@ def test_it_strays_from_float32_no_further_than_transformers_own_bfloat16():
     ranked = torch.tensor([[token for token, _ in output.logprobs.top] for output in outputs])
     ours = torch.tensor([[logprob for _, logprob in output.logprobs.top] for output in outputs])
     exact, theirs = (
-        fresh_pass(MODEL, tokens, scale, dtype, STEPS).gather(1, ranked)
+        fresh_pass(folder, tokens, scale, dtype, STEPS).gather(1, ranked)
         for dtype in (torch.float32, torch.bfloat16)
     )
     our_error, their_error = (ours - exact).abs(), (theirs - exact).abs()

@@ -58,6 +58,16 @@ def test_a_single_file_wins_over_a_stale_index(tiny: Path, tmp_path: Path, left_
     assert_runs_as_in_transformers(folder, folder)
 
 
+def test_timeouts_that_are_too_long_for_a_socket_still_download(
+    hub: Hub, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    write_model(hub.repository)
+    for name in ("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"):
+        monkeypatch.setattr(huggingface_hub.constants, name, 10**9)
+    (weights,) = download_weights("owner/model", download_config_files("owner/model"))
+    assert weights.read_bytes() == (hub.repository / SINGLE).read_bytes()
+
+
 def test_stale_shards_on_the_hub_are_not_downloaded(tiny: Path, hub: Hub) -> None:
     write_stale_shards_beside(tiny, hub.repository)
     assert_runs_as_in_transformers("owner/model", hub.repository)

@@ -5,13 +5,12 @@ import random
 import re
 from dataclasses import replace
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
 from transformers import PreTrainedTokenizerFast
 
 from longreach_engine import RequestError, StartupError
+from longreach_engine.model.checkpoint.download import download_config_files
 from longreach_server.chat.conversation import Message, Tool, ToolCall
 from longreach_server.chat.templates import renderer
 from longreach_server.chat.templates.template import read_template_sources
@@ -269,8 +268,7 @@ def test_the_format_of_calls_is_learned_from_the_template(chats):
 
 @pytest.mark.slow
 def test_smollm3s_own_template_and_tokenizer():
-    files = ["tokenizer*.json", "special_tokens_map.json", "chat_template.jinja"]
-    chat = Chat(Path(snapshot_download("HuggingFaceTB/SmolLM3-3B", allow_patterns=files)))
+    chat = Chat(download_config_files("HuggingFaceTB/SmolLM3-3B"))
     assert_nothing_lost(chat, "SSUUCTTSU")
     messages, tools = [Message("user", "<code>x[0]</code>")], [Tool("count", "Use n < 5", {"type": "object"})]
     assert chat.encode(messages, tools) == transformers_tokens(chat.folder, messages, tools)

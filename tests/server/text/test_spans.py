@@ -3,14 +3,13 @@
 import random
 import string
 import threading
-from pathlib import Path
 
 import pytest
 import tokenizers
-from huggingface_hub import snapshot_download
 from tokenizers import models, normalizers, pre_tokenizers, trainers
 
 from longreach_engine import RequestError
+from longreach_engine.model.checkpoint.download import download_config_files
 from longreach_server.chat.conversation import Message
 from longreach_server.text import spans
 from longreach_server.text.cancellation import Cancelled, cancelled_by
@@ -92,7 +91,7 @@ def test_a_unigram_tokenizer_gets_the_text_whole(tmp_path, short_spans):
 @pytest.mark.slow
 @pytest.mark.parametrize("model", REAL)
 def test_spans_give_the_tokens_of_the_whole_text_with_real_tokenizers(short_spans, model):
-    folder = Path(snapshot_download(model, allow_patterns=["tokenizer*.json"]))
+    folder = download_config_files(model)
     assert_tokens_and_offsets_are_the_librarys(folder, range(25))
 
 

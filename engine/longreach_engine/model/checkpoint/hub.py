@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 _UPDATE_CHECK_SECONDS = 3  # how long the hub may take to answer when the cache could serve
 _PARALLEL_DOWNLOADS = 8
+_MAX_TIMEOUT_SECONDS = 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Commit:
 
 def list_commit(repository: str, sha: str | None = None, timeout: float | None = None) -> Commit:
     """`snapshot_download` is not used here, because it lists a repository with no timeout."""
+    _cap_timeouts()  # every download starts with a listing
     with _explain_errors(repository):
         timeout = timeout or hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
         info = hub.model_info(repository, revision=sha, timeout=timeout, files_metadata=True)
@@ -98,6 +100,12 @@ def missing_main_file(source: str, main_file: str, present: Collection[str]) -> 
     if "adapter_config.json" in present:
         return StartupError(f"{source} is an adapter. Serve its base model, with --adapter {source}.")
     return StartupError(f"{source} has no {main_file}. Check the name.")
+
+
+def _cap_timeouts() -> None:
+    """The environment sets these, and the hub's HTTP client overflows on one of over 24 days."""
+    for name in ("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"):
+        setattr(hub.constants, name, min(getattr(hub.constants, name), _MAX_TIMEOUT_SECONDS))
 
 
 def _cached(repository: str, name: str, revision: str | None = None) -> Path | None:
