@@ -1,6 +1,7 @@
 """Starting the engine's child processes."""
 
 import json
+import multiprocessing
 import os
 import signal
 import sys
@@ -20,6 +21,13 @@ def follower_command(config: EngineConfig) -> list[str]:
 
 def _worker_command(module: str, argument: str) -> list[str]:
     return [sys.executable, "-P", "-X", "faulthandler", "-m", f"longreach_engine.worker.{module}", argument]
+
+
+def use_unnamed_semaphores() -> None:
+    """Numba and tqdm each make a multiprocessing lock. Under any other start method than fork it has a name,
+    and a tracker process warns that it leaked when `os._exit` or a signal ends this process.
+    """
+    multiprocessing.set_start_method("fork")
 
 
 def ignore_stop_signals() -> None:

@@ -9,7 +9,7 @@ from longreach_engine.config import EngineConfig
 from longreach_engine.errors import StartupError
 from longreach_engine.plan import PageStorage
 from longreach_engine.system import host
-from longreach_engine.system.processes import ignore_stop_signals, under_torchrun
+from longreach_engine.system.processes import ignore_stop_signals, under_torchrun, use_unnamed_semaphores
 
 
 def _report_error(message: str) -> None:
@@ -39,6 +39,7 @@ def serve(config: EngineConfig) -> None:
 
 if __name__ == "__main__":
     ignore_stop_signals()
+    use_unnamed_semaphores()
     host.keep_freed_memory(host.STEP_BLOCK_BYTES)
     try:
         serve(EngineConfig(**json.loads(sys.argv[1])))

@@ -12,7 +12,7 @@ from queue import SimpleQueue
 from longreach_engine.config import FLUSH_SECONDS, EngineConfig
 from longreach_engine.errors import StartupError
 from longreach_engine.system import host, ipc
-from longreach_engine.system.processes import ignore_stop_signals
+from longreach_engine.system.processes import ignore_stop_signals, use_unnamed_semaphores
 from longreach_engine.worker.connection import ClientConnection
 
 _log = logging.getLogger("longreach_engine.worker.leader")  # `__name__` is "__main__"
@@ -83,6 +83,7 @@ def serve(client: socket.socket) -> None:
 
 if __name__ == "__main__":
     ignore_stop_signals()
+    use_unnamed_semaphores()
     host.keep_freed_memory(host.STEP_BLOCK_BYTES)
     with suppress(ConnectionError):
         serve(socket.socket(fileno=int(sys.argv[1])))
