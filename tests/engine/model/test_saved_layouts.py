@@ -33,10 +33,6 @@ def pickled(folder):
     torch.save(take_state(folder), folder / PICKLED)
 
 
-def pickled_before_archives(folder):
-    torch.save(take_state(folder), folder / PICKLED, _use_new_zipfile_serialization=False)
-
-
 def pickled_in_shards(folder):
     tensors = take_state(folder)
     files = {name: f"pytorch_model-{index % 2}.bin" for index, name in enumerate(tensors)}
@@ -116,7 +112,7 @@ WAYS_BY_FAMILY = [
     *(pickled_transposed_in_memory, under_fsdp, without_defaults),
 ]
 OTHER_WAYS = [
-    *(pickled, pickled_before_archives, pickled_in_shards, beside_a_stale_pickle),
+    *(pickled, pickled_in_shards, beside_a_stale_pickle),
     *(with_leftovers, in_float16, as_symlinks),
 ]
 CASES = [
@@ -137,6 +133,12 @@ def test_a_folder_that_transformers_loads_gives_the_same_logits(tmp_path, family
 def test_a_base_model_with_no_head_to_tie_is_refused(tmp_path):
     base_model_alone(write_model(tmp_path))
     with pytest.raises(StartupError, match=r"lacks the tensor lm_head\.weight"):
+        Driver.load(tmp_path)
+
+
+def test_a_pickle_that_is_not_an_archive_is_refused_with_a_remedy(tmp_path):
+    torch.save(take_state(write_model(tmp_path)), tmp_path / PICKLED, _use_new_zipfile_serialization=False)
+    with pytest.raises(StartupError, match=r"before torch 1\.6.*save it as safetensors"):
         Driver.load(tmp_path)
 
 

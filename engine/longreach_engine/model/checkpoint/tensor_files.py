@@ -39,8 +39,12 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     with _explain_errors(path):
         if path.suffix == ".safetensors":
             return load_file(path)
-        # Files from before torch 1.6 are not archives, and cannot be mapped.
-        stored = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        if not zipfile.is_zipfile(path):
+            raise StartupError(
+                f"Cannot read tensors from {path}: it is damaged, or in the format from before torch 1.6, "
+                "which torch cannot read safely. Download or copy it again, or save it as safetensors."
+            )
+        stored = torch.load(path, "cpu", weights_only=True, mmap=True)
         return {name: each.detach() for name, each in stored.items() if isinstance(each, Tensor)}
 
 
@@ -48,6 +52,8 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 def _explain_errors(path: Path) -> Iterator[None]:
     try:
         yield
+    except StartupError:
+        raise
     except pickle.UnpicklingError:  # torch's own message advises running the file's code
         raise StartupError(
             f"Cannot read tensors from {path}: it is damaged, or holds objects other than tensors. "
