@@ -38,6 +38,8 @@ def check_cache_dir(config: EngineConfig) -> None:
         return
     folder = Path(config.cache_dir).expanduser().absolute()
     existing = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+    if existing == folder and folder.is_dir():  # if it is read-only, its entries are still read
+        return
     if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
         raise StartupError(f"--cache-dir is {folder}, but {existing} is not a folder that can be written.")
 

@@ -212,9 +212,11 @@ def test_a_read_that_hangs_is_given_up(tiny, filled, monkeypatch):
     let_go.set()
 
 
-def test_a_folder_that_cannot_be_made_harms_no_request(tiny, filled, caplog):
-    assert ask(start(tiny, tiny / "config.json")) == ({}, filled[1])
-    assert "Not a directory" in caplog.text
+def test_a_folder_that_cannot_be_made_harms_no_request(tiny, filled, caplog, tmp_path):
+    """Start-up checks only the folder that was given, and not the one inside it."""
+    (tmp_path / "v1").touch()
+    assert ask(start(tiny, tmp_path)) == ({}, filled[1])
+    assert "File exists" in caplog.text
 
 
 def test_a_second_server_reads_the_folder_and_writes_once_the_first_has_gone(

@@ -4,7 +4,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from longreach_engine import StartupError
+from longreach_engine import EngineConfig, StartupError
+from longreach_engine.startup.cache import check_cache_dir
 from support.driving import Driver
 from support.models import WINDOW, edit_config, token_ids, write_model
 
@@ -81,6 +82,13 @@ def test_the_generation_config_adds_end_tokens(copy):
 def test_a_cache_dir_that_cannot_be_made_is_refused_before_the_weights_are_sought(copy):
     (copy / "model.safetensors").unlink()
     assert "--cache-dir" in refusal(copy, cache_dir=str(copy / "config.json" / "kv"))
+
+
+def test_a_read_only_cache_dir_is_accepted_but_none_can_be_made_in_it(copy, monkeypatch):
+    monkeypatch.setattr("os.access", lambda path, mode: False)  # no permission bits stop root
+    check_cache_dir(EngineConfig(str(copy), cache_dir=str(copy)))
+    with pytest.raises(StartupError, match="--cache-dir"):
+        check_cache_dir(EngineConfig(str(copy), cache_dir=str(copy / "kv")))
 
 
 def test_loading_reports_its_progress(tmp_path, caplog, monkeypatch):
