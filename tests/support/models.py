@@ -106,8 +106,8 @@ FAMILIES = {  # each with what sets it apart turned on
 # it changes the choice between nearly tied experts, and Gemma 4 leaves the scale of its scores to `k_norm`.
 RESCALED = {
     "qwen3_5_moe_text": {"experts.down_proj": 0.15},
-    "nemotron_h": {"experts.down_proj": 0.15},
-    "gpt_oss": {"experts.down_proj": 0.4, "experts.down_proj_bias": 0.4},
+    "nemotron_h": {"experts.down_proj": 0.05},
+    "gpt_oss": {"experts.down_proj": 0.2, "experts.down_proj_bias": 0.2},
     "gemma4_text": {"k_norm.weight": 0.25, "router.scale": 30, "post_feedforward_layernorm_2.weight": 0.2},
 }
 # Their layers have tensors of different shapes, by `layer_types`.
