@@ -65,7 +65,7 @@ def test_a_dead_engine_fails_open_requests_and_the_server(tiny):
 
 
 def test_sigterm_lets_open_requests_finish(tiny):
-    with serving(tiny, "--max-context", "4000") as server:
+    with serving(tiny, "--max-context", "1000") as server:
         with server.http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as reply:
             server.process.send_signal(signal.SIGTERM)
             assert b'"finish_reason":"length"' in reply.read()

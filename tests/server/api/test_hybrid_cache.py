@@ -1,8 +1,9 @@
 """A model with recurrent layers hits the cache in the ways that people use it, and after a restart."""
 
 import json
-import os.path
 import random
+from itertools import takewhile
+from operator import eq
 
 import pytest
 
@@ -36,7 +37,7 @@ def model(tmp_path_factory):
 
 
 def shared_tokens(tokens, earlier):
-    return max((len(os.path.commonprefix([tokens, each])) for each in earlier), default=0)  # noqa: RUF071
+    return max((sum(takewhile(bool, map(eq, tokens, each))) for each in earlier), default=0)
 
 
 class Conversations:
