@@ -19,6 +19,7 @@ import traceback
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
@@ -29,7 +30,14 @@ from typing import Any, NamedTuple
 sys.path.insert(0, str(Path(__file__).parents[1] / "engine"))  # so that it runs with nothing installed
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel
+from transformers import (
+    AutoModelForCausalLM,
+    LlamaConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    Qwen3_5MoeTextConfig,
+)
+from transformers.core_model_loading import revert_weight_conversion
 
 import longreach_engine
 from longreach_engine import EngineConfig, Output, Sampling
@@ -55,6 +63,9 @@ STEPS = 4 if TOY else 128  # decode steps in a measurement
 ROPE_THETA = 5e5
 SIZE_NAMES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
 SHAPE = dict(zip(SIZE_NAMES, (64, 64, 2, 1, 300) if TOY else (4096, 14336, 32, 8, 128256), strict=True))
+TOY_HYBRID_SHAPE = {"hidden_size": 64, "vocab_size": 300, "num_experts": 8, "moe_intermediate_size": 32}
+TOY_HYBRID_SHAPE |= {"num_attention_heads": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 1}
+HYBRID_SHAPE = TOY_HYBRID_SHAPE | {"shared_expert_intermediate_size": 32} if TOY else {}
 LAYERS = 2 if TOY else 32
 ON_DEVICE = {"device": DEVICE, "dtype": DTYPE, "kernels": "triton"}
 CHECK_WINDOW, CHECK_LIMIT = 6 * K + 64, 12 * K + 64 + STEPS  # 64 more, so that a toy reaches the W8A8 GEMMs
@@ -93,7 +104,7 @@ class Run(NamedTuple):
 class Engine:
     """An engine's core, stepped in this process. It takes the weights out of `tensors`."""
 
-    def __init__(self, config: LlamaConfig, tensors: dict[str, torch.Tensor], **settings: Any) -> None:
+    def __init__(self, config: PreTrainedConfig, tensors: dict[str, torch.Tensor], **settings: Any) -> None:
         weights = InMemoryWeights(tensors)
         with tempfile.TemporaryDirectory() as folder:
             config.save_pretrained(folder)
@@ -174,8 +185,12 @@ def random_model(layers: int, window: int, ranks: int = 1) -> PreTrainedModel:
     config = LlamaConfig(**SHAPE, num_hidden_layers=layers, max_position_embeddings=window, eos_token_id=None)
     config.num_key_value_heads = max(config.num_key_value_heads, ranks)  # the toy has only one
     config.rope_parameters["rope_theta"] = ROPE_THETA
+    return instantiate(config)
+
+
+def instantiate(config: PreTrainedConfig, dtype: str = DTYPE) -> PreTrainedModel:
     with torch.device(DEVICE):
-        return AutoModelForCausalLM.from_config(config, dtype=getattr(torch, DTYPE)).eval()
+        return AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).eval()
 
 
 def measure_peaks() -> tuple[float, float]:
@@ -216,11 +231,10 @@ def transformers_logprobs(
     model: PreTrainedModel, prompt: list[int], outputs: list[Output], dtype: str, quantization: Quantization
 ) -> torch.Tensor:
     """[tokens of the reply, vocabulary]. Quantization rounds each linear layer's weights and inputs."""
-    config = LlamaConfig.from_dict(model.config.to_dict())
+    config = deepcopy(model.config)
     ntk_exponent = config.head_dim / (config.head_dim - 2)
-    config.rope_parameters["rope_theta"] = ROPE_THETA * outputs[0].rope_scale ** ntk_exponent
-    with torch.device(DEVICE):
-        oracle = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).eval()
+    config.rope_parameters["rope_theta"] *= outputs[0].rope_scale ** ntk_exponent
+    oracle = instantiate(config, dtype)
     oracle.load_state_dict(model.state_dict())
     for module in oracle.modules():
         if quantization != "none" and isinstance(module, torch.nn.Linear):
@@ -353,6 +367,21 @@ def quantized_section(quantization: Quantization, table: Table) -> None:
         report(time_request(engine, random_prompt(128 * K)))
 
 
+def hybrid_section(table: Table) -> None:
+    """Qwen3.5-35B-A3B's shape, which is the config's default, with four of its forty layers."""
+    model = instantiate(
+        Qwen3_5MoeTextConfig(num_hidden_layers=4, max_position_embeddings=256 * K, **HYBRID_SHAPE)
+    )
+    weights = revert_weight_conversion(model, model.state_dict())  # as `save_pretrained` would write them
+    engine = Engine(model.config, weights, max_context=32 * K + 2 * STEPS, kv_memory=2**22 * K)
+    prompts = [random_prompt(K + STEPS) for _ in range(2)]
+    checked = zip(prompts, engine.run(prompts, STEPS, logprobs=20).replies, strict=True)
+    ratio = max(check_reply(model, prompt, outputs) for prompt, outputs in checked)
+    table.print("Logprob error, hybrid MoE", f"{ratio:.2f} times transformers'", "1.25")
+    with table.row("TTFT and decode at 32K, a tenth of Qwen3.5-35B-A3B's layers") as report:
+        report(time_request(engine, random_prompt(32 * K)))
+
+
 def transformers_section(table: Table) -> None:
     model = random_model(LAYERS, window=256 * K)
     time_transformers(model, K)
@@ -393,6 +422,7 @@ SECTIONS: dict[str, tuple[Callable[[Table], None], int]] = {
     "bf16": (bf16_section, 5),
     "fp8": (partial(quantized_section, "fp8"), 2),
     "int8": (partial(quantized_section, "int8"), 2),
+    "hybrid": (hybrid_section, 2),
     "transformers": (transformers_section, 1),
     "tensor-parallel": (tensor_parallel_section, 1),
 }

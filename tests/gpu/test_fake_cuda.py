@@ -188,10 +188,11 @@ def test_the_self_check_launches_every_kernel(cuda, any_answer_passes, tmp_path)
     source = "".join(path.read_text() for path in Path(gpu.__file__).parent.rglob("*.py"))
     kernels = {name for name in re.findall(r"@triton.jit.*\ndef (\w+)", source) if f"{name}[" in source}
     assert "_paged_attention" in kernels
-    model = read_model_config(write_model(tmp_path, family="qwen3_moe"))
-    check = comparison.Comparison(
-        EngineConfig(str(tmp_path), quantize="int8"), tmp_path, tiny_config(model, model.shape)
-    )
-    check.measure(replace(ALL_FAST_PATHS, graphs=False))
+    for family, native_8bit in (("qwen3_5_moe_text", True), ("llama", False)):
+        model = read_model_config(write_model(tmp_path, family=family))
+        check = comparison.Comparison(
+            EngineConfig(str(tmp_path), quantize="int8"), tmp_path, tiny_config(model, model.shape)
+        )
+        check.measure(replace(ALL_FAST_PATHS, graphs=False, native_8bit=native_8bit))
     libraries = {"_scaled_dot_product_cudnn_attention", "_scaled_dot_product_flash_attention"}
     assert set(cuda.take_events()["launch"]) >= kernels | libraries
