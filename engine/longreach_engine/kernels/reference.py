@@ -16,7 +16,6 @@ from torch.nn import functional
 from longreach_engine.config import PAGE_SIZE, ModelShape
 from longreach_engine.kernels.attention_options import AttentionOptions, attention_options, query_scales
 from longreach_engine.kernels.batch import AttentionMetadata, Batch
-from longreach_engine.kernels.channel_scaled import ChannelScaled
 from longreach_engine.kernels.hybrid import HybridKVCache
 from longreach_engine.kernels.interface import (
     MIN_AMAX,
@@ -36,7 +35,7 @@ from longreach_engine.kernels.interface import (
 from longreach_engine.kernels.moe import reference_moe
 from longreach_engine.kernels.quantized_weight import Matrix, as_floats
 from longreach_engine.kernels.recurrence import reference_recurrence
-from longreach_engine.kernels.tensor_pages import PoolPages, TensorPages, layer_views
+from longreach_engine.kernels.tensor_pages import PoolPages, TensorPages, by_page, layer_views
 from longreach_engine.layout import kv_layout
 from longreach_engine.positions.grouped import GroupedPositions
 
@@ -144,10 +143,6 @@ def _attend_key_blocks(
             yield attention(block_queries.unflatten(1, (keys.shape[1], -1)), keys, values, visible)
 
 
-def _by_page(layer: list[Tensor]) -> list[Tensor]:
-    return [tensor.unflatten(1, (-1, PAGE_SIZE)) for tensor in layer]
-
-
 @dataclass(frozen=True)
 class _AttentionCache:
     shape: ModelShape
@@ -168,7 +163,7 @@ class _AttentionCache:
         queries: Tensor,
         gathered: list[Tensor] | None,
     ) -> AttentionState:
-        options, layer_kv = self.layer_options[layer], _by_page(gathered) if gathered else self.layers[layer]
+        options, layer_kv = self.layer_options[layer], by_page(gathered) if gathered else self.layers[layer]
         scaled = queries.float().unflatten(1, (-1, self.shape.head_size)) * options.softmax_scale
         out, lse = torch.empty_like(scaled), scaled.new_empty(*scaled.shape[:2], 1)
         first_row = 0
@@ -233,8 +228,6 @@ class _ForwardContext:
 class TorchLayers:
     """The ops that hold weights. A backend built on torch overrides those that it has faster kernels for."""
 
-    recurrence = staticmethod(reference_recurrence)
-
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self._dtype = dtype
         self._device = device
@@ -250,7 +243,7 @@ class TorchLayers:
         if len(stacks) == 1:
             return self.linear(stacks[0], norm)
         normalize = self._norm(norm) if norm else None
-        projections = [self._linear(stack) for stack in stacks]
+        projections = [self.linear(stack, None) for stack in stacks]
 
         def forward(x: Tensor) -> Tensor:
             normed = normalize(x) if normalize else x
@@ -262,7 +255,7 @@ class TorchLayers:
         self, gate: LinearWeights | None, up: LinearWeights, norm: NormWeights | None, activation: Activation
     ) -> Op[Tensor]:
         normalize = self._norm(norm) if norm else None
-        projections = [self._linear(part) for part in (gate, up) if part]
+        projections = [self.linear(part, None) for part in (gate, up) if part]
 
         def forward(x: Tensor) -> Tensor:
             x = normalize(x) if normalize else x
@@ -310,16 +303,11 @@ class TorchLayers:
         return weight.to(self._device, dtype, copy=True, memory_format=torch.contiguous_format)
 
     def _linear(self, linear: LinearWeights) -> Op[Tensor]:
-        weights = ChannelScaled.of(linear)
-        weight = self._keep(weights.weight)
-        bias = None if weights.bias is None else self._keep(weights.bias)
-        if weights.scales is None:
-            return partial(functional.linear, weight=weight, bias=bias)
-        return partial(self._multiply_quantized, weight, weights.scales.to(self._device), bias)
-
-    def _multiply_quantized(self, weight: Tensor, scales: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-        dequantized = weight.to(x.dtype).mul_(scales[:, None])
-        return functional.linear(x, dequantized, bias)
+        bias = None if linear.bias is None else self._keep(linear.bias)
+        if isinstance(linear.weight, Tensor):
+            return partial(functional.linear, weight=self._keep(linear.weight), bias=bias)
+        weight = linear.weight.copy_to(self._device)
+        return lambda x: functional.linear(x, weight.dequantize().to(x.dtype), bias)
 
     def _norm(self, norm: NormWeights) -> Op[Tensor]:
         weight = norm.weight.float()
@@ -334,6 +322,7 @@ class TorchLayers:
 class ReferenceKernels(TorchLayers):
     flops_per_byte = 16
     moe = reference_moe
+    recurrence = staticmethod(reference_recurrence)
 
     def __init__(self, shape: ModelShape, dtype: torch.dtype, quantized_kv: bool = False) -> None:
         super().__init__(dtype, torch.device("cpu"))
@@ -344,7 +333,7 @@ class ReferenceKernels(TorchLayers):
         shape, dtype, quantized = self._shape, self._dtype, self._quantized_kv
         if (layout := kv_layout(shape, dtype.itemsize, quantized)).is_uniform:
             storage = TensorPages(shape, pages, dtype, quantized, self._device)
-            layers = [_by_page(storage.layer(layer)) for layer in range(shape.layers)]
+            layers = [by_page(storage.layer(layer)) for layer in range(shape.layers)]
             return _KVCache(shape, layers, attention_options(shape, grouping, np.asarray), storage)
 
         def attention_cache(own: ModelShape, layers: list[Tensor]) -> _AttentionCache:

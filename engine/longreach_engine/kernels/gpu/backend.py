@@ -1,6 +1,7 @@
 """The kernel interface on Triton and cuBLAS. Activations are tensors in the model's dtype."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -8,27 +9,32 @@ from torch import Tensor
 
 from longreach_engine.config import ModelShape
 from longreach_engine.kernels.channel_scaled import ChannelScaled
-from longreach_engine.kernels.gpu import quantized, w8a8
 from longreach_engine.kernels.gpu.activation import activate_and_multiply
+from longreach_engine.kernels.gpu.hybrid_cache import TritonHybridKVCache
 from longreach_engine.kernels.gpu.kv_cache import TritonKVCache
+from longreach_engine.kernels.gpu.linear import TritonLinear
 from longreach_engine.kernels.gpu.moe import ExpertAssignments
 from longreach_engine.kernels.gpu.norm import rms_norm
-from longreach_engine.kernels.gpu.tiles import choose_tiles
+from longreach_engine.kernels.gpu.recurrence.layer import TritonRecurrence
+from longreach_engine.kernels.gpu.tiles import GPUModel, choose_tiles
 from longreach_engine.kernels.interface import (
-    SIGMOID_TERMS,
     Activation,
     LinearWeights,
     MLPWeights,
     NormWeights,
     RouterWeights,
+    VocabularyOps,
 )
 from longreach_engine.kernels.moe import routing
+from longreach_engine.kernels.quantized_weight import Matrix, as_floats
+from longreach_engine.kernels.recurrence import RecurrentWeights
 from longreach_engine.kernels.reference import TorchLayers
-from longreach_engine.kernels.tensor_pages import TensorPages
+from longreach_engine.kernels.tensor_pages import TensorPages, TensorPool
+from longreach_engine.layout import kv_layout
 from longreach_engine.moe_config import MoEConfig
 from longreach_engine.positions.grouped import GroupedPositions
 
-_INTERPRETER_SMS = 4  # few enough to be quick, and enough that split-K happens
+type GPUKVCache = TritonKVCache | TritonHybridKVCache
 
 
 class TritonKernels(TorchLayers):
@@ -41,37 +47,43 @@ class TritonKernels(TorchLayers):
         device: torch.device,
         max_batch_tokens: int,
         quantized_kv: bool = False,
+        skinny_gemm: bool = True,
         native_8bit: bool = True,
     ) -> None:
         super().__init__(dtype, device)
         self._shape, self._max_batch_tokens, self._quantized_kv = shape, max_batch_tokens, quantized_kv
-        self._native_8bit = native_8bit
-        on_gpu = device.type == "cuda"
-        num_sms = (
-            torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else _INTERPRETER_SMS
-        )
-        self._tiles = choose_tiles(shape, dtype.itemsize, num_sms)
+        self._fused_linear = partial(TritonLinear, uses_skinny_gemm=skinny_gemm, uses_w8a8=native_8bit)
+        self._choose_tiles = partial(choose_tiles, dtype_size=dtype.itemsize, gpu=GPUModel.of(device))
+
+    def linear(self, weights: LinearWeights, norm: NormWeights | None) -> TritonLinear:
+        return self._fused_linear(self._place(weights), norm and self._place_norm(norm))
 
     def gated_linear(
         self, gate: LinearWeights | None, up: LinearWeights, norm: NormWeights | None, activation: Activation
     ) -> Callable[[Tensor], Tensor]:
-        if gate is None or activation not in SIGMOID_TERMS:
+        if gate and gate.format != up.format:
             return super().gated_linear(gate, up, norm, activation)
-        gate_up = self.merged_linear([gate, up], norm)
-        return lambda x: activate_and_multiply(gate_up(x), activation)
+        linear = self.linear(LinearWeights.stack([gate, up]) if gate else up, norm)
+        return replace(linear, activation=activation, gated=bool(gate))
 
-    def linear_add(self, weights: LinearWeights) -> Callable[[Tensor, Tensor], Tensor]:
-        if weights.bias is not None or not isinstance(weights.weight, Tensor):
-            return super().linear_add(weights)
-        weight = self._keep(weights.weight).T
-        return lambda x, residual: residual.addmm_(x, weight)
+    def linear_add(self, weights: LinearWeights) -> TritonLinear:
+        return self.linear(weights, None)
 
     def norm_add(self, norm: NormWeights) -> Callable[[Tensor, Tensor], Tensor]:
-        return partial(self._norm_into(norm), add=True)
+        return partial(rms_norm, self._place_norm(norm), add=True)
 
     def qk_norm(self, norm: NormWeights) -> Callable[[Tensor], Tensor]:
-        norm_into = self._norm_into(norm)
-        return lambda qkv: norm_into(qkv, qkv)
+        placed = self._place_norm(norm)
+        return lambda qkv: rms_norm(placed, qkv, qkv)
+
+    def vocabulary(
+        self, embedding: Matrix, head: LinearWeights | None, norm: NormWeights
+    ) -> VocabularyOps[Tensor]:
+        table = self._keep(as_floats(embedding))
+        lm_head = self._fused_linear(
+            self._place(head) if head else ChannelScaled(table), self._place_norm(norm)
+        )
+        return VocabularyOps(embed=table.__getitem__, logits=lambda x: lm_head(x).float())
 
     def moe(
         self,
@@ -81,35 +93,47 @@ class TritonKernels(TorchLayers):
         config: MoEConfig,
         activation: Activation,
     ) -> Callable[[Tensor], Tensor]:
-        normalize, router_logits, mlps = self._norm(norm), self._linear(router.linear), list(experts)
+        normalize, router_logits, mlps = self._norm(norm), self.linear(router.linear, None), list(experts)
         normalize_for_router = router.norm and self._norm(router.norm)
         route = routing(router, config, self._device)
         gate_up = self._stack_experts([layer for mlp in mlps for layer in (mlp.gate, mlp.up) if layer])
         down = self._stack_experts([mlp.down for mlp in mlps])
-        hidden_size = self._shape.hidden_size
+        hidden_size, gated = self._shape.hidden_size, bool(mlps[0].gate)
 
         def forward(hidden: Tensor) -> Tensor:
             x = normalize(hidden)
             router_input = normalize_for_router(hidden) if normalize_for_router else x
             routing_weights, expert_ids = route(router_logits(router_input))
             assignments = ExpertAssignments(expert_ids, config.total_experts)
-            activated = activate_and_multiply(assignments.grouped_gemm(x, gate_up), activation)
+            activated = activate_and_multiply(assignments.grouped_gemm(x, gate_up), activation, gated)
             outputs = assignments.grouped_gemm(activated, down).view(*expert_ids.shape, hidden_size)
             weighted_sum = routing_weights.to(x.dtype)[:, None] @ outputs
             return weighted_sum[:, 0]
 
         return forward
 
-    def allocate_kv_cache(self, pages: int, grouping: GroupedPositions | None = None) -> TritonKVCache:
-        storage = TensorPages(self._shape, pages, self._dtype, self._quantized_kv, self._device)
-        return TritonKVCache(self._shape, storage, self._max_batch_tokens, self._tiles, grouping)
+    def recurrence(self, weights: RecurrentWeights) -> TritonRecurrence:
+        return TritonRecurrence(weights, self._device)
 
-    def _multiply_quantized(self, weight: Tensor, scales: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-        if len(x) <= quantized.MAX_ROWS:
-            return quantized.quantized_gemm(x, weight, scales, bias)
-        if self._native_8bit and w8a8.supports(weight):
-            return w8a8.w8a8_gemm(x, weight, scales, bias)
-        return super()._multiply_quantized(weight, scales, bias, x)
+    def allocate_kv_cache(self, pages: int, grouping: GroupedPositions | None = None) -> GPUKVCache:
+        shape, dtype, quantized, tokens = self._shape, self._dtype, self._quantized_kv, self._max_batch_tokens
+        if (layout := kv_layout(shape, dtype.itemsize, quantized)).is_uniform:
+            storage = TensorPages(shape, pages, dtype, quantized, self._device)
+            return TritonKVCache(shape, storage, tokens, self._choose_tiles(shape), grouping)
+        pool = TensorPool(pages, layout.page_bytes, self._device)
+        return TritonHybridKVCache(shape, pool, dtype, quantized, tokens, self._choose_tiles, grouping)
+
+    def _place(self, linear: LinearWeights) -> ChannelScaled:
+        """Copy a layer to the device."""
+        weights = ChannelScaled.of(linear)
+        return ChannelScaled(
+            self._keep(weights.weight),
+            None if weights.bias is None else self._keep(weights.bias),
+            None if weights.scales is None else self.constant(weights.scales),
+        )
+
+    def _place_norm(self, norm: NormWeights) -> NormWeights:
+        return replace(norm, weight=self.constant(torch.atleast_2d(norm.weight)).contiguous())
 
     def _stack_experts(self, linears: Sequence[LinearWeights]) -> ChannelScaled:
         """Copy the layers to the device, as one whose outputs are theirs in order."""
@@ -117,12 +141,10 @@ class TritonKernels(TorchLayers):
         layers = [ChannelScaled.of(linear if are_alike else linear.dequantize()) for linear in linears]
         weight = torch.cat([self._keep(layer.weight) for layer in layers])
         scales = [layer.scales for layer in layers if layer.scales is not None]
-        return ChannelScaled(weight, None, torch.cat(scales).to(self._device) if scales else None)
+        biases = [layer.bias for layer in layers if layer.bias is not None]
+        return ChannelScaled(
+            weight, *(self.constant(torch.cat(each)) if each else None for each in (biases, scales))
+        )
 
     def _norm(self, norm: NormWeights) -> Callable[[Tensor], Tensor]:
-        norm_into = self._norm_into(norm)
-        return lambda x: norm_into(x, torch.empty_like(x))
-
-    def _norm_into(self, norm: NormWeights) -> Callable[..., Tensor]:
-        """(x, out) -> out"""
-        return partial(rms_norm, torch.atleast_2d(norm.weight).to(self._device, torch.float32), norm.epsilon)
+        return partial(rms_norm, self._place_norm(norm))
