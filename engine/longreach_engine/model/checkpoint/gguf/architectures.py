@@ -56,7 +56,7 @@ def find_architecture(file: GGUFFile) -> Architecture:
 
 def config_json(file: GGUFFile) -> HFConfig:
     architecture = find_architecture(file)
-    settings = Settings(file, file.metadata[Keys.General.ARCHITECTURE])
+    settings = Settings(file)
     config = {"model_type": architecture.model_type, **_common(settings)}
     config |= architecture.configure(settings, config)
     if rotated := [key for key in file.metadata if key.startswith(_ROTATED_WEIGHTS)]:

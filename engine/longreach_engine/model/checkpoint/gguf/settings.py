@@ -15,8 +15,8 @@ _REQUIRED = object()
 class Settings:
     """Keys are given without the architecture's prefix. It notes which of them were read."""
 
-    def __init__(self, file: GGUFFile, architecture: str) -> None:
-        self.file, self._prefix = file, f"{architecture}."
+    def __init__(self, file: GGUFFile) -> None:
+        self.file, self._prefix = file, f"{file.metadata[gguf.Keys.General.ARCHITECTURE]}."
         self.unread = {key for key in file.metadata if key.startswith(self._prefix)}
         # Layers that predict further tokens come last. They give no logits.
         self.layers: int = self["block_count"] - self.get("nextn_predict_layers", 0)

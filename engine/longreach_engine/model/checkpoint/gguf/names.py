@@ -1,0 +1,71 @@
+"""A GGUF file's tensors under transformers' names. Stacked experts and fused projections are taken apart."""
+
+import re
+from collections.abc import Iterator
+
+from longreach_engine.config import ModelShape
+from longreach_engine.model.checkpoint.gguf.architectures import find_architecture
+from longreach_engine.model.checkpoint.gguf.file import GGUFFile, TensorInfo
+from longreach_engine.model.checkpoint.gguf.rope import ROPE_TENSORS
+from longreach_engine.model.checkpoint.gguf.settings import Settings
+
+# A key is a whole name, or a module's name without `.weight` or `.bias`. `{}` stands for an expert's number.
+_MODEL_NAMES = {
+    "token_embd": "model.embed_tokens",
+    "output_norm": "model.norm",
+    "output": "lm_head",
+    "per_layer_token_embd": "model.embed_tokens_per_layer",
+    "per_layer_model_proj": "model.per_layer_model_projection",
+    "per_layer_proj_norm": "model.per_layer_projection_norm",
+}
+_BLOCK_NAMES = {
+    "attn_norm": "input_layernorm",
+    **{f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"},
+    **{f"attn_{part}_norm": f"self_attn.{part}_norm" for part in "qk"},
+    "attn_output": "self_attn.o_proj",
+    **dict.fromkeys(("ffn_norm", "post_attention_norm"), "post_attention_layernorm"),
+    **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
+    **{f"ffn_{part}_exps": f"mlp.experts.{{}}.{part}_proj" for part in ("gate", "up", "down")},
+    "ffn_gate_inp": "mlp.gate",
+}
+_IN_BLOCK = re.compile(r"blk\.(\d+)\.(.+)")
+
+
+def named_tensors(file: GGUFFile, shape: ModelShape) -> dict[str, TensorInfo]:
+    """An unknown tensor keeps its name, and so is refused as one that no layer has read."""
+    names, tensors = {**_BLOCK_NAMES, **find_architecture(file).names}, {}
+    prediction_layers = range(shape.layers, Settings(file)["block_count"])
+    for info in file.tensors.values():
+        if not (in_block := _IN_BLOCK.fullmatch(info.name)):
+            tensors[_translate(info.name, _MODEL_NAMES) or info.name] = info
+        elif (layer := int(in_block[1])) not in prediction_layers:
+            for name, part in _block_parts(in_block[2], info, names, shape):
+                tensors[f"model.layers.{layer}.{name}" if name else info.name] = part
+    return {name: info for name, info in tensors.items() if name not in ROPE_TENSORS}
+
+
+def _block_parts(
+    name: str, info: TensorInfo, names: dict[str, str], shape: ModelShape
+) -> Iterator[tuple[str | None, TensorInfo]]:
+    """`name` is the tensor's within its block."""
+    module, _, kind = name.rpartition(".")
+    if own := _translate(name, names):
+        for expert, part in enumerate(info.unbind() if "{}" in own else [info]):
+            yield own.format(expert), part
+    elif module == "ffn_gate_up_exps":
+        for expert, both in enumerate(info.unbind()):
+            for half, part in zip(("gate", "up"), both.split(*[both.shape[0] // 2] * 2), strict=True):
+                yield f"{names[f'ffn_{half}_exps'].format(expert)}.{kind}", part
+    elif module == "attn_qkv":
+        sizes = (heads * shape.head_size for heads in (shape.heads, shape.kv_heads, shape.kv_heads))
+        for letter, part in zip("qkv", info.split(*sizes), strict=True):
+            yield _translate(f"attn_{letter}.{kind}", names), part
+    else:
+        yield None, info
+
+
+def _translate(name: str, names: dict[str, str]) -> str | None:
+    module, _, kind = name.rpartition(".")
+    if name not in names and module in names and kind in ("weight", "bias"):
+        return f"{names[module]}.{kind}"
+    return names.get(name)

@@ -1,0 +1,68 @@
+"""A GGUF file's tensors as transformers would have them, except that matrices stay quantized."""
+
+import logging
+from collections import Counter
+from functools import partial
+
+import gguf
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType as TensorType
+
+from longreach_engine.errors import StartupError
+from longreach_engine.kernels.quantized_weight import Matrix
+from longreach_engine.model.checkpoint.gguf import blocks
+from longreach_engine.model.checkpoint.gguf.architectures import find_architecture
+from longreach_engine.model.checkpoint.gguf.conversions import restore
+from longreach_engine.model.checkpoint.gguf.file import GGUFFile, TensorInfo, explain_errors
+from longreach_engine.model.checkpoint.gguf.names import named_tensors
+from longreach_engine.model.checkpoint.tensor_files import StoredTensor
+from longreach_engine.model.config import ModelConfig
+
+logger = logging.getLogger(__name__)
+
+_FLOATS = {TensorType.F32: torch.float32, TensorType.F16: torch.float16, TensorType.BF16: torch.bfloat16}
+
+
+def list_gguf_tensors(file: GGUFFile, model: ModelConfig) -> dict[str, StoredTensor]:
+    """By transformers' names."""
+    _check_types(file)
+    interleaved_rope = find_architecture(file).interleaved_rope
+
+    def read(name: str, info: TensorInfo) -> Matrix:
+        with explain_errors(info.path):
+            return restore(name, _read(info), model, interleaved_rope)
+
+    with explain_errors(file.path):
+        named = named_tensors(file, model.shape)
+    return {
+        name: StoredTensor(info.name, info.path, info.shape, partial(read, name, info))
+        for name, info in named.items()
+    }
+
+
+def _check_types(file: GGUFFile) -> None:
+    rare = [info for info in file.tensors.values() if info.type not in {*_FLOATS, *blocks.KEPT_TYPES}]
+    for tensor_type, count in Counter(info.type for info in rare).items():
+        try:
+            gguf.dequantize(np.zeros(gguf.GGML_QUANT_SIZES[tensor_type][1], np.uint8), tensor_type)
+        except NotImplementedError:
+            raise StartupError(
+                f"{file.path} has tensors of the type {tensor_type.name}, which is not supported. "
+                "Use another quantization of this model, such as Q4_K_M."
+            ) from None
+        logger.warning(
+            "Widening %d tensors of the type %s to floats, which take more memory and time.",
+            count,
+            tensor_type.name,
+        )
+
+
+def _read(info: TensorInfo) -> Matrix:
+    rows = info.read()
+    if info.type in _FLOATS:
+        return torch.from_numpy(rows).view(_FLOATS[info.type]).reshape(info.shape)
+    if info.type in blocks.KEPT_TYPES and len(info.shape) == 2:
+        return blocks.unpack(rows, info.type)
+    with np.errstate(all="ignore"):  # a value that is not finite is refused later, by name
+        return torch.from_numpy(gguf.dequantize(rows, info.type)).reshape(info.shape)
