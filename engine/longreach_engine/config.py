@@ -3,10 +3,10 @@
 import math
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from longreach_engine.errors import StartupError
+from longreach_engine.memory_path import AnyPath
 from longreach_engine.moe_config import MoEConfig
 
 PAGE_SIZE = 64  # tokens, on one rank
@@ -58,7 +58,7 @@ class AtLeast:
 class EngineConfig:
     """The engine's settings, and with them its flags of `longreach serve`. None lets the engine choose."""
 
-    model: Annotated[str, Flag("A Hugging Face name, or a folder.", positional=True)]
+    model: Annotated[str, Flag("A Hugging Face name, a folder, a GGUF file, or name:QUANT.", positional=True)]
     _: KW_ONLY
     adapter: Annotated[str | None, Flag("A PEFT adapter to merge: a hub name, or a folder.")] = None
 
@@ -152,10 +152,10 @@ def _check_field(name: str, annotation: Any, value: Any) -> None:
 class CheckpointInfo:
     """What the engine knows of a checkpoint before it fetches the weights."""
 
-    folders: tuple[Path, ...]  # the adapter's, if there is one, and then the model's
+    folders: tuple[AnyPath, ...]  # the adapter's, if there is one, and then the model's
     vocabulary: int  # the number of logits
 
-    def folder_with(self, name: str) -> Path:
+    def folder_with(self, name: str) -> AnyPath:
         """A file that a trainer saved beside its adapter takes the place of the model's."""
         return next((folder for folder in self.folders if (folder / name).exists()), self.folders[-1])
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from longreach_engine.config import PAGE_SIZE, CheckpointInfo
 from longreach_engine.errors import EngineError, RequestError
+from longreach_engine.memory_path import AnyPath
 from longreach_engine.positions.tiers import Tiers
 
 MAX_LOGPROBS = 20
@@ -199,7 +200,7 @@ class StepReport:
 class EngineInfo:
     """What the engine chose at start-up."""
 
-    folder: Path  # the checkpoint's files
+    folder: AnyPath  # the checkpoint's files
     vocabulary: int  # the number of logits
     eos_tokens: frozenset[int]
     tiers: Tiers

@@ -5,11 +5,11 @@ The engine names their folders before it fetches the weights, so a bad file cost
 
 from dataclasses import dataclass
 from itertools import count
-from pathlib import Path
 from typing import Any
 
 from longreach_engine import StartupError
 from longreach_engine.config import CheckpointInfo
+from longreach_engine.memory_path import AnyPath
 from longreach_engine.system.jsonfile import read_json
 from longreach_server.chat.templates.template import ChatTemplate, read_template_sources
 from longreach_server.sampling_defaults import read_sampling_defaults
@@ -48,7 +48,7 @@ def _read_tokenizer(checkpoint: CheckpointInfo, model: str) -> Tokenizer:
     return tokenizer
 
 
-def _added_tokens(folder: Path) -> list[str]:
+def _added_tokens(folder: AnyPath) -> list[str]:
     """A tokenizer that is saved without a tokenizer.json lists them here."""
     return list(read_json(folder / "added_tokens.json", optional=True))
 

@@ -29,7 +29,7 @@ from longreach_engine.kernels.batch import AttentionMetadata
 from longreach_engine.kernels.gpu.tiles import GPUModel
 from longreach_engine.kernels.interface import KVShard
 from longreach_engine.model.checkpoint.config import read_model_config
-from longreach_engine.model.checkpoint.weights import FileWeights
+from longreach_engine.model.checkpoint.weights import FileWeights, list_checkpoint_tensors
 from longreach_engine.model.decoder import load_decoder
 from longreach_engine.model.loader import WeightLoader
 from longreach_engine.plan import Chunk, SamplingMetadata
@@ -173,7 +173,10 @@ def start_engine(case):
             hidden_size=112,
             **PUBLISHED_HEADS.get(case.family, {}),
         )
-        model, weights = read_model_config(folder), FileWeights([folder / "model.safetensors"])
+        model, weights = (
+            read_model_config(folder),
+            FileWeights(list_checkpoint_tensors([folder / "model.safetensors"])),
+        )
         config = EngineConfig(name, max_step_tokens=400, max_running=40, kv_dtype=case.kv_dtype)
         backend = GPUBackend(config, model.shape, "cpu", case.dtype)
         decoder = load_decoder(WeightLoader(model, weights, backend.kernels, quantization=case.quantization))

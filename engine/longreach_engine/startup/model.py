@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,11 +12,12 @@ from longreach_engine.errors import StartupError
 from longreach_engine.execution.backend import Backend, KVCapacity, MemoryBudget
 from longreach_engine.execution.runner import ModelRunner
 from longreach_engine.layout import KVLayout, kv_layout
+from longreach_engine.memory_path import AnyPath
 from longreach_engine.messages import EngineInfo
 from longreach_engine.model.checkpoint.adapter import read_adapter
 from longreach_engine.model.checkpoint.config import read_model_config
-from longreach_engine.model.checkpoint.download import download_config_files, download_weights
 from longreach_engine.model.checkpoint.lora import AdaptedWeights, check_adapter_fits
+from longreach_engine.model.checkpoint.source import open_checkpoint
 from longreach_engine.model.checkpoint.weights import FileWeights
 from longreach_engine.model.config import ModelConfig
 from longreach_engine.model.decoder import Decoder, load_decoder
@@ -55,24 +55,24 @@ def load_model(
     self_check: bool = True,
 ) -> LoadedModel:
     """`on_checkpoint` is called once the engine's own checks have passed, before it fetches the weights."""
-    folder = download_config_files(config.model)
+    source = open_checkpoint(config.model)
     # The disk cache is keyed by the weights, and ranks on other machines must prove that theirs are equal.
     hashed = bool(config.cache_dir) or parallel.local_ranks < config.ranks
 
-    def open_weights(checkpoint: CheckpointInfo, tied: bool) -> Weights:
+    def open_weights(checkpoint: CheckpointInfo, base: ModelConfig) -> Weights:
         if on_checkpoint:
             on_checkpoint(checkpoint)
-        return FileWeights(download_weights(config.model, folder), hashed, tied)
+        return FileWeights(source.list_tensors(base), hashed, base.shape.tied)
 
     with as_startup_error():
-        return build_model(config, parallel, folder, open_weights, self_check=self_check)
+        return build_model(config, parallel, source.folder, open_weights, self_check=self_check)
 
 
 def build_model(
     config: EngineConfig,
     parallel: ParallelState,
-    folder: Path,
-    open_weights: Callable[[CheckpointInfo, bool], Weights],
+    folder: AnyPath,
+    open_weights: Callable[[CheckpointInfo, ModelConfig], Weights],
     base: ModelConfig | None = None,
     make_backend: Callable[[EngineConfig, ModelShape, int], Backend] = choose_backend,
     self_check: bool = False,
@@ -120,7 +120,7 @@ def build_model(
 
         fast_paths = choose_fast_paths(replace(config, threads=threads), folder, model, shape, parallel)
         backend = choose_backend(config, shape, threads, fast_paths)
-    weights = open_weights(checkpoint, base.shape.tied)
+    weights = open_weights(checkpoint, base)
     if adapter:
         weights = AdaptedWeights(weights, adapter, base.shape)
     try:
@@ -171,7 +171,7 @@ def _rank_shape(config: EngineConfig, shape: ModelShape) -> ModelShape:
     return shard_shape(shape, config.tensor_parallel)
 
 
-def _warn_of_unused_parts(config: EngineConfig, folder: Path, model: ModelConfig) -> None:
+def _warn_of_unused_parts(config: EngineConfig, folder: AnyPath, model: ModelConfig) -> None:
     if model.ignored_keys:
         keys = ", ".join(model.ignored_keys)
         logger.warning("Ignoring these keys of config.json, as transformers does: %s.", keys)

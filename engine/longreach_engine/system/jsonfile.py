@@ -1,13 +1,13 @@
 """Reading a checkpoint's JSON files."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from longreach_engine.errors import StartupError
+from longreach_engine.memory_path import AnyPath
 
 
-def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
+def read_json(path: AnyPath, optional: bool = False) -> dict[str, Any]:
     if optional and not path.exists():
         return {}
     try:

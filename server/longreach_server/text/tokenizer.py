@@ -15,13 +15,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from itertools import accumulate, chain, pairwise
-from pathlib import Path
 
 import tokenizers
 from cachetools import LRUCache
 from tokenizers import normalizers
 
 from longreach_engine import StartupError
+from longreach_engine.memory_path import AnyPath
 from longreach_engine.system.jsonfile import read_json
 from longreach_server.text import spans
 from longreach_server.text.cancellation import stop_if_cancelled
@@ -55,7 +55,7 @@ def first_characters_of(spellings: Iterable[str]) -> re.Pattern[str]:
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: AnyPath) -> None:
         path = folder / "tokenizer.json"
         try:
             self._inner = inner = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))

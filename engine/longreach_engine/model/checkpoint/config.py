@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import fields, replace
-from pathlib import Path
 from typing import Any
 
 import transformers
 
 from longreach_engine.config import ModelShape
 from longreach_engine.errors import StartupError
+from longreach_engine.memory_path import AnyPath
 from longreach_engine.model.checkpoint.known_settings import (
     ACTIVATIONS,
     honoured_keys,
@@ -43,7 +43,7 @@ _POSITIVE = (
 )
 
 
-def read_model_config(folder: Path, rope_base: float | None = None) -> ModelConfig:
+def read_model_config(folder: AnyPath, rope_base: float | None = None) -> ModelConfig:
     path = folder / "config.json"
     whole_file = read_json(path)
     saved = {name: _decode_floats(value) for name, value in _text_config(whole_file).items()}
@@ -85,7 +85,7 @@ def _decode_floats(value: Any) -> Any:
     return math.inf if value == {"__float__": "Infinity"} else value
 
 
-def _refuse_quantized(path: Path, quantization: object) -> None:
+def _refuse_quantized(path: AnyPath, quantization: object) -> None:
     """The whole setting can list every tensor, so only its method is quoted."""
     if quantization is not None:
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None
@@ -160,7 +160,7 @@ def _model_config(
     return family.configure(hf, model) if family.configure else model
 
 
-def read_eos_tokens(folder: Path, *configs: HFConfig) -> frozenset[int]:
+def read_eos_tokens(folder: AnyPath, *configs: HFConfig) -> frozenset[int]:
     """A chat model's end-of-turn token is often named in generation_config.json alone."""
     tokens: list[Any] = []
     for source in (*configs, read_json(folder / "generation_config.json", optional=True)):

@@ -1,9 +1,9 @@
 """Fetching files from the Hugging Face hub into its cache. No call waits for ever."""
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,7 @@ from uuid import uuid4
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.file_download import repo_folder_name
 
 from longreach_engine.errors import StartupError
 from longreach_engine.system.host import format_bytes
@@ -71,10 +72,46 @@ def download_latest(repository: str, main_file: str, others: Collection[str]) ->
     except StartupError as error:
         if not cached:
             raise
-        if not hub.is_offline_mode():
-            cause = _first_line(error.__cause__ or error)
-            logger.warning("Using the cached %s, since the hub did not supply it (%s).", repository, cause)
+        _warn_of_cached(repository, error)
         return cached.parent
+
+
+def download_chosen(repository: str, choose: Callable[[Collection[str]], list[str]]) -> Path:
+    """The first of the files that `choose` picks from the newest commit, or from the cache if the hub fails.
+
+    `choose` raises `StartupError` if the names lack what it needs.
+    """
+    cached = _cached_choice(repository, choose)
+    try:
+        commit = list_commit(repository, timeout=_UPDATE_CHECK_SECONDS if cached else None)
+        commit.download(names := choose(commit.sizes))
+        return _snapshots(repository) / commit.sha / names[0]
+    except StartupError as error:
+        if not cached:
+            raise
+        _warn_of_cached(repository, error)
+        return cached
+
+
+def _cached_choice(repository: str, choose: Callable[[Collection[str]], list[str]]) -> Path | None:
+    """Each choice may have come from another commit, so the cache's `main` cannot say which one has it."""
+    for folder in sorted(_snapshots(repository).glob("*"), key=lambda each: -each.stat().st_mtime):
+        names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+        with suppress(StartupError):
+            return folder / choose(names)[0]
+    return None
+
+
+def _snapshots(repository: str) -> Path:
+    with _explain_errors(repository):
+        name = repo_folder_name(repo_id=repository, repo_type="model")
+    return Path(hub.constants.HF_HUB_CACHE, name, "snapshots")
+
+
+def _warn_of_cached(repository: str, error: StartupError) -> None:
+    if not hub.is_offline_mode():
+        cause = _first_line(error.__cause__ or error)
+        logger.warning("Using the cached %s, since the hub did not supply it (%s).", repository, cause)
 
 
 def mark_complete(folder: Path) -> None:
@@ -97,6 +134,8 @@ def mark_complete(folder: Path) -> None:
 def missing_main_file(source: str, main_file: str, present: Collection[str]) -> StartupError:
     if "adapter_config.json" in present:
         return StartupError(f"{source} is an adapter. Serve its base model, with --adapter {source}.")
+    if main_file == "config.json" and any(name.endswith(".gguf") for name in present):
+        return StartupError(f"{source} holds GGUF files. Choose one, as in {source}:Q4_K_M.")
     return StartupError(f"{source} has no {main_file}. Check the name.")
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 from longreach_engine.memory_path import AnyPath
 from longreach_engine.model.checkpoint.download import download_config_files, download_weights
@@ -26,5 +25,5 @@ def open_checkpoint(model: str) -> Checkpoint:
     if path := find_gguf(model):
         file = read_gguf(path)
         return Checkpoint(as_folder(file), partial(list_gguf_tensors, file))
-    folder: Path = download_config_files(model)
+    folder = download_config_files(model)
     return Checkpoint(folder, lambda _: list_checkpoint_tensors(download_weights(model, folder)))

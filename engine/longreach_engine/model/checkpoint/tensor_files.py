@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from longreach_engine.errors import StartupError
+from longreach_engine.kernels.quantized_weight import Matrix
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class StoredTensor:
     name: str
     path: Path
     shape: tuple[int, ...]
-    read: Callable[[], Tensor]
+    read: Callable[[], Matrix]
 
 
 def list_tensors(path: Path) -> list[StoredTensor]:

@@ -11,6 +11,7 @@ import torch
 import xxhash
 
 from longreach_engine.errors import StartupError
+from longreach_engine.kernels.quantized_weight import Matrix, QuantizedWeight, as_floats
 from longreach_engine.model.checkpoint.integrity import check_tensor
 from longreach_engine.model.checkpoint.tensor_files import StoredTensor, list_tensors
 from longreach_engine.model.weights import EMBEDDING, HEAD, Weights
@@ -42,12 +43,16 @@ def text_model_name(stored_name: str) -> str:
     return _BASE_MODEL_PART.sub("model.", name)
 
 
+def list_checkpoint_tensors(paths: list[Path]) -> dict[str, StoredTensor]:
+    by_name = {text_model_name(stored.name): stored for path in paths for stored in list_tensors(path)}
+    return dict(part for name in by_name for part in _unstack_experts(name, by_name))
+
+
 class FileWeights(Weights):
-    def __init__(self, paths: list[Path], hashed: bool = False, tied: bool = False) -> None:
+    def __init__(self, tensors: dict[str, StoredTensor], hashed: bool = False, tied: bool = False) -> None:
         """Hashing takes time, so `digest` covers the tensors only if `hashed` is set."""
         self._digests: dict[str, str] | None = {} if hashed else None
-        by_name = {text_model_name(stored.name): stored for path in paths for stored in list_tensors(path)}
-        self._unread = dict(part for name in by_name for part in _unstack_experts(name, by_name))
+        self._unread = dict(tensors)
         if tied and HEAD in self._unread and EMBEDDING not in self._unread:  # either may be the one saved
             self._unread[EMBEDDING] = self._unread.pop(HEAD)
 
@@ -55,10 +60,33 @@ class FileWeights(Weights):
         return name in self._unread
 
     def take(self, name: str, *shape: int) -> torch.Tensor:
+        return as_floats(self._take(name, shape))
+
+    def take_matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
+        return self._take(name, (outputs, inputs))
+
+    def _take(self, name: str, shape: tuple[int, ...]) -> Matrix:
         if name not in self._unread:
             raise StartupError(f"The checkpoint lacks the tensor {name}, which its config calls for.")
         stored = self._unread.pop(name)
-        tensor = stored.read().contiguous()
+        tensor = stored.read()
+        if isinstance(tensor, QuantizedWeight):
+            if tensor.shape != shape:
+                raise StartupError(
+                    f"The tensor {name} has the shape {tensor.shape}; its config calls for {shape}."
+                )
+            levels = [*tensor.scales.levels, *(tensor.offsets.levels if tensor.offsets else ())]
+            for level in levels:
+                check_tensor(stored.name, level, stored.path)
+            if self._digests is not None:
+                contents = (
+                    each.contiguous().view(torch.uint8).numpy().data for each in (tensor.codes, *levels)
+                )
+                self._digests[name] = " ".join(
+                    [tensor.code_type.name, *map(xxhash.xxh3_128_hexdigest, contents)]
+                )
+            return tensor
+        tensor = tensor.contiguous()
         if tensor.shape != shape or tensor.dtype not in _FLOATS:
             found = f"{tensor.dtype} of shape {tuple(tensor.shape)}"
             raise StartupError(f"The tensor {name} is {found}; its config calls for floats of shape {shape}.")
@@ -91,7 +119,7 @@ def _unstack_experts(name: str, by_name: dict[str, StoredTensor]) -> Iterator[tu
     experts, outputs, inputs = stored.shape
 
     def read(expert: int, part: int) -> torch.Tensor:
-        return stored.read()[expert].chunk(len(projections))[part]
+        return as_floats(stored.read())[expert].chunk(len(projections))[part]
 
     for expert in range(experts):
         for part, projection in enumerate(projections):

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple, cast
 
@@ -22,6 +21,7 @@ from longreach_engine.errors import StartupError
 from longreach_engine.execution.backend import Backend
 from longreach_engine.execution.fast_paths import FastPaths
 from longreach_engine.layout import kv_layout
+from longreach_engine.memory_path import AnyPath
 from longreach_engine.messages import MAX_LOGPROBS, Logprobs, Sampling
 from longreach_engine.model.config import ModelConfig
 from longreach_engine.startup.backend import choose_backend, reference_backend
@@ -44,7 +44,7 @@ class Disagreement(NamedTuple):
 
 
 class Comparison:
-    def __init__(self, config: EngineConfig, folder: Path, model: ModelConfig) -> None:
+    def __init__(self, config: EngineConfig, folder: AnyPath, model: ModelConfig) -> None:
         self._folder, self._model = folder, model
         self._offloads = bool(config.host_cache or config.cache_dir)
         layout = kv_layout(model.shape, torch.float32.itemsize, quantized=False)

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import fields, replace
 from functools import partial
-from pathlib import Path
 
 import torch
 
 from longreach_engine.config import EngineConfig, ModelShape
 from longreach_engine.errors import StartupError
 from longreach_engine.execution.fast_paths import ALL_FAST_PATHS, FastPaths
+from longreach_engine.memory_path import AnyPath
 from longreach_engine.model.config import ModelConfig
 from longreach_engine.startup.failures import describe
 from longreach_engine.startup.self_check.captured_all_reduce import CapturedAllReduce
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 def choose_fast_paths(
-    config: EngineConfig, folder: Path, model: ModelConfig, shape: ModelShape, parallel: ParallelState
+    config: EngineConfig, folder: AnyPath, model: ModelConfig, shape: ModelShape, parallel: ParallelState
 ) -> FastPaths:
     """The fast paths that pass on every rank. Each rank checks its own GPU, on its `shape`."""
     logger.info("Checking the GPU on a tiny model. The first start compiles the kernels.")

@@ -13,6 +13,7 @@ from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from longreach_engine import RequestError, StartupError
+from longreach_engine.memory_path import AnyPath
 from longreach_engine.system.jsonfile import read_json
 from longreach_server.chat.conversation import Conversation, count_leading_system
 from longreach_server.chat.formats import THINK_TAGS
@@ -23,7 +24,7 @@ from longreach_server.chat.templates.skeleton import structure_key
 from longreach_server.text.tokenizer import Tokenizer
 
 
-def read_template_sources(folder: Path, override: str | None) -> dict[str, str]:
+def read_template_sources(folder: AnyPath, override: str | None) -> dict[str, str]:
     """A checkpoint's templates by name, or the one in the file `override`."""
     file = Path(override) if override else folder / "chat_template.jinja"
     saved = read_json(folder / "tokenizer_config.json", optional=True).get("chat_template")

@@ -221,7 +221,9 @@ def _qwen35_moe(settings: Settings, config: HFConfig) -> HFConfig:
 
 def _nemotron_h(settings: Settings, config: HFConfig) -> HFConfig:
     marks = {"ssm_out": "M", "attn_output": "*", "ffn_gate_inp": "E", "ffn_down": "-"}
-    found = {layer: marks[name] for name in marks for layer, has in enumerate(_layers_with(settings, name)) if has}
+    found = {
+        layer: marks[name] for name in marks for layer, has in enumerate(_layers_with(settings, name)) if has
+    }
     heads = settings["ssm.time_step_rank"]
     own: dict[str, Any] = {
         "hybrid_override_pattern": "".join(found[layer] for layer in range(settings.layers)),

@@ -57,7 +57,9 @@ def _choose(repository: str, quant: str, names: Collection[str]) -> list[str]:
     if len(matches) != 1:
         choices = ", ".join(matches or dict.fromkeys(map(_label, models)))
         found = "several files" if matches else "no file"
-        raise StartupError(f"{repository} has {found} for {quant!r}. After the colon, write one of: {choices}.")
+        raise StartupError(
+            f"{repository} has {found} for {quant!r}. After the colon, write one of: {choices}."
+        )
     parts = part_names(matches[0])
     if missing := [name for name in parts if name not in names]:
         raise StartupError(f"{repository} lacks {missing[0]}, a part of that split file. Choose another.")

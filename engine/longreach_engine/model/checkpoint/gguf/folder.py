@@ -5,7 +5,11 @@ import json
 from longreach_engine.memory_path import MemoryPath
 from longreach_engine.model.checkpoint.gguf.architectures import config_json
 from longreach_engine.model.checkpoint.gguf.file import GGUFFile, explain_errors
-from longreach_engine.model.checkpoint.gguf.tokenizer import generation_config, tokenizer_config, tokenizer_json
+from longreach_engine.model.checkpoint.gguf.tokenizer import (
+    generation_config,
+    tokenizer_config,
+    tokenizer_json,
+)
 
 _FILES = {
     "config.json": config_json,

@@ -56,12 +56,24 @@ def _block_parts(
         for expert, both in enumerate(info.unbind()):
             for half, part in zip(("gate", "up"), both.split(*[both.shape[0] // 2] * 2), strict=True):
                 yield f"{names[f'ffn_{half}_exps'].format(expert)}.{kind}", part
-    elif module == "attn_qkv":
-        sizes = (heads * shape.head_size for heads in (shape.heads, shape.kv_heads, shape.kv_heads))
-        for letter, part in zip("qkv", info.split(*sizes), strict=True):
-            yield _translate(f"attn_{letter}.{kind}", names), part
+    elif sizes := _fused_sizes(module, info.shape[0], shape):
+        for own_module, part in zip(sizes, info.split(*sizes.values()), strict=True):
+            yield _translate(f"{own_module}.{kind}", names), part
     else:
         yield None, info
+
+
+def _fused_sizes(module: str, outputs: int, shape: ModelShape) -> dict[str, int]:
+    """The projections that the converter joins into this one, with the outputs of each."""
+    if module == "attn_qkv":
+        kv_size = shape.kv_heads * shape.head_size
+        return {"attn_q": shape.heads * shape.head_size, "attn_k": kv_size, "attn_v": kv_size}
+    if module == "attn_qkv_gate" and shape.recurrent:
+        gate_size = shape.recurrent.heads * shape.recurrent.value_size
+        return {"attn_qkv": outputs - gate_size, "attn_gate": gate_size}
+    if module == "ssm_beta_alpha":
+        return dict.fromkeys(("ssm_beta", "ssm_alpha"), outputs // 2)
+    return {}
 
 
 def _translate(name: str, names: dict[str, str]) -> str | None:
