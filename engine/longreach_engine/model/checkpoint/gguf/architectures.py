@@ -85,7 +85,8 @@ def _common(settings: Settings) -> HFConfig:
         "vocab_size": settings.file.tensors["token_embd.weight"].shape[0],
         "tie_word_embeddings": not settings.has("output.weight"),
         "max_position_embeddings": settings["context_length"],
-        "rms_norm_eps": settings["attention.layer_norm_rms_epsilon"],
+        "rms_norm_eps": settings.get("attention.layer_norm_rms_epsilon")
+        or settings["attention.layer_norm_epsilon"],
         "rope_parameters": rope_parameters(settings, head_size),
         "eos_token_id": None,  # or else transformers' default for the family would end a reply
         "pad_token_id": None,

@@ -34,12 +34,16 @@ _IN_BLOCK = re.compile(r"blk\.(\d+)\.(.+)")
 def named_tensors(file: GGUFFile, shape: ModelShape) -> dict[str, TensorInfo]:
     """An unknown tensor keeps its name, and so is refused as one that no layer has read."""
     names, tensors = {**_BLOCK_NAMES, **find_architecture(file).names}, {}
+    # Qwen3.5's `attn_qkv` is a recurrent layer's input, or else attention's projections, fused.
+    attention_names = {key: name for key, name in names.items() if not name.startswith("linear_attn.")}
     prediction_layers = range(shape.layers, Settings(file)["block_count"])
     for info in file.tensors.values():
         if not (in_block := _IN_BLOCK.fullmatch(info.name)):
             tensors[_translate(info.name, _MODEL_NAMES) or info.name] = info
         elif (layer := int(in_block[1])) not in prediction_layers:
-            for name, part in _block_parts(in_block[2], info, names, shape):
+            has_attention = f"blk.{layer}.attn_output.weight" in file.tensors
+            own_names = attention_names if has_attention else names
+            for name, part in _block_parts(in_block[2], info, own_names, shape):
                 tensors[f"model.layers.{layer}.{name}" if name else info.name] = part
     return {name: info for name, info in tensors.items() if name not in ROPE_TENSORS}
 
@@ -67,7 +71,7 @@ def _fused_sizes(module: str, outputs: int, shape: ModelShape) -> dict[str, int]
     """The projections that the converter joins into this one, with the outputs of each."""
     if module == "attn_qkv":
         kv_size = shape.kv_heads * shape.head_size
-        return {"attn_q": shape.heads * shape.head_size, "attn_k": kv_size, "attn_v": kv_size}
+        return {"attn_q": outputs - 2 * kv_size, "attn_k": kv_size, "attn_v": kv_size}
     if module == "attn_qkv_gate" and shape.recurrent:
         gate_size = shape.recurrent.heads * shape.recurrent.value_size
         return {"attn_qkv": outputs - gate_size, "attn_gate": gate_size}
