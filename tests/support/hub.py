@@ -5,6 +5,7 @@ import json
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import huggingface_hub
@@ -37,7 +38,9 @@ class _Handler(BaseHTTPRequestHandler):
             hub.closing.wait(120)
             return
         _, repository, *rest = path.removeprefix("/api/models").strip("/").split("/")
-        files = {each.name: each.read_bytes() for each in sorted((hub.root / repository).glob("*"))}
+        folder, name = hub.root / repository, "/".join(rest[2:])
+        paths = sorted(filter(Path.is_file, folder.rglob("*")))
+        files = {each.relative_to(folder).as_posix(): each.read_bytes() for each in paths}
         commit = hashlib.sha1(b"".join(files.values())).hexdigest()
         if hub.is_down(path) or not files:
             self._send(403 if files else 404, b"", commit)
@@ -47,8 +50,8 @@ class _Handler(BaseHTTPRequestHandler):
                 200, json.dumps({"id": repository, "sha": commit, "siblings": siblings}).encode(), commit
             )
         else:
-            hub.fetched += [rest[-1]] if self.command == "GET" else []
-            self._send(200, files[rest[-1]], commit)
+            hub.fetched += [name] if self.command == "GET" else []
+            self._send(200, files[name], commit)
 
     do_HEAD = do_GET
 

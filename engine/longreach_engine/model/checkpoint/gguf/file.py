@@ -189,7 +189,8 @@ class _Parser:
         if value_type == ValueType.STRING:
             return self._strings(count)
         dtype = np.dtype(gguf.GGUFReader.gguf_scalar_to_np[value_type])
-        values: list[Any] = np.frombuffer(*self._unpack(f"{count * dtype.itemsize}s"), dtype).tolist()
+        (data,) = self._unpack(f"{count * dtype.itemsize}s")
+        values: list[Any] = np.frombuffer(data, dtype).tolist()
         return values
 
     def _tensor(self) -> TensorInfo:
