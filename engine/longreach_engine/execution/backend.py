@@ -17,6 +17,7 @@ class MemoryBudget:
     free: int  # bytes, before the weights are loaded
     reserved: int  # bytes that neither weights nor KV may use
     kv_fraction: float  # how much of the rest the KV cache takes by default
+    weights: int = 0  # bytes
 
     @staticmethod
     def of_host(free: int) -> "MemoryBudget":
@@ -34,7 +35,7 @@ class Backend(Protocol):
     device: str
     dtype: str
     name: str
-    weight_size: float  # the bytes that one parameter takes
+    weight_size: float  # the bytes that one parameter takes, unless the checkpoint has it quantized
     max_step_tokens: int  # bounds the memory of activations
     alignment: int  # long chunks run fastest at multiples of this many tokens
     async_scheduling: bool  # whether the runner starts the next decode before the scheduler has planned it

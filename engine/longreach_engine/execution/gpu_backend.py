@@ -88,8 +88,7 @@ class GPUBackend:
         gc.collect()
         torch.cuda.empty_cache()
         free, _ = torch.cuda.mem_get_info()
-        weight_bytes = self._shape.weight_bytes(getattr(torch, self.dtype).itemsize, self.weight_size)
-        return MemoryBudget(free + weight_bytes, reserved=peak + _MARGIN_BYTES, kv_fraction=1)
+        return replace(estimate, free=free + estimate.weights, reserved=peak + _MARGIN_BYTES)
 
     @torch.inference_mode()
     def profile_run(self, decoder: Decoder[Tensor], rotary_embedding: RotaryEmbedding) -> GPURunner:

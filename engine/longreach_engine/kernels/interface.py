@@ -248,6 +248,9 @@ class Kernels(Protocol[Activations]):
     def recurrence(self, weights: RecurrentWeights) -> Callable[[Activations, LayerState], Activations]:
         """(projected, state) -> all of a recurrent layer between its two projections (`recurrence.py`)."""
 
+    def gather(self, order: torch.Tensor) -> Op[Activations]:
+        """x -> x[:, order]"""
+
     def constant(self, vector: torch.Tensor) -> Activations:
         """A copy in float32, in the backend's own memory."""
 

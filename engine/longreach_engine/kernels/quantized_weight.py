@@ -6,6 +6,7 @@ Codes take a byte each here, so a value of this type lives only from a reader to
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -55,6 +56,10 @@ class GroupValues:
             finest = finest * level.repeat_interleave(self.groups // level.shape[1], dim=1)
         return finest
 
+    def apply(self, in_place: Callable[[Tensor, Tensor], Tensor], weight: Tensor) -> None:
+        """Multiply or add each value into its group of `weight`."""
+        in_place(weight.unflatten(1, (self.groups, -1)), self.values()[..., None])
+
     def select(self, outputs: Rows) -> "GroupValues":
         return GroupValues(tuple(level[outputs] for level in self.levels))
 
@@ -77,6 +82,8 @@ class QuantizedWeight:
     code_type: CodeType
     scales: GroupValues
     offsets: GroupValues | None = None
+    # The input that each column multiplies, under GPTQ's act-order. A backend never gets one.
+    input_order: Tensor | None = None
 
     @property
     def shape(self) -> torch.Size:
@@ -94,13 +101,16 @@ class QuantizedWeight:
         """Some outputs, and perhaps a range of the inputs, as of a tensor."""
         outputs, inputs = index if isinstance(index, tuple) else (index, slice(None))
         start, stop, _ = inputs.indices(width := self.shape[1])
+        assert self.input_order is None or stop - start == width
 
         def part(values: GroupValues) -> GroupValues:
             own = values.select(outputs)
             return own if stop - start == width else own.select_inputs(start, stop, width)
 
         codes = self.codes[outputs][:, start:stop]
-        return QuantizedWeight(codes, self.code_type, part(self.scales), self.offsets and part(self.offsets))
+        return replace(
+            self, codes=codes, scales=part(self.scales), offsets=self.offsets and part(self.offsets)
+        )
 
     @property
     def format(self) -> tuple[object, ...]:
@@ -124,29 +134,29 @@ class QuantizedWeight:
             offsets=join(offsets) if offsets else None,
         )
 
-    def copy_to(self, device: torch.device) -> "QuantizedWeight":
-        """A copy that shares no memory with a checkpoint's file."""
-
-        def copy(tensor: Tensor) -> Tensor:
-            return tensor.to(device, copy=True, memory_format=torch.contiguous_format)
-
-        def copy_levels(values: GroupValues) -> GroupValues:
-            return GroupValues(tuple(map(copy, values.levels)))
-
-        offsets = self.offsets and copy_levels(self.offsets)
-        return QuantizedWeight(copy(self.codes), self.code_type, copy_levels(self.scales), offsets)
+    def tensors(self) -> list[Tensor]:
+        order = [] if self.input_order is None else [self.input_order]
+        return [self.codes, *self.scales.levels, *(self.offsets.levels if self.offsets else ()), *order]
 
     def dequantize(self) -> Tensor:
         """In float32."""
         table = torch.tensor(self.code_type.table, dtype=torch.float32, device=self.codes.device)
         weight = table[self.codes.int()]
-        weight.unflatten(1, (self.scales.groups, -1)).mul_(self.scales.values()[..., None])
+        self.scales.apply(Tensor.mul_, weight)
         if self.offsets:
-            weight.unflatten(1, (self.offsets.groups, -1)).add_(self.offsets.values()[..., None])
-        return weight
+            self.offsets.apply(Tensor.add_, weight)
+        return weight if self.input_order is None else weight[:, self.input_order.argsort()]
 
 
 type Matrix = Tensor | QuantizedWeight  # [outputs, inputs]
+
+
+def select_inputs(matrix: Matrix, inputs: slice) -> Matrix:
+    """Under act-order a range of the inputs has ragged groups, so it is widened."""
+    if inputs.indices(width := matrix.shape[1]) == (0, width, 1):
+        return matrix
+    is_reordered = isinstance(matrix, QuantizedWeight) and matrix.input_order is not None
+    return (as_floats(matrix) if is_reordered else matrix)[:, inputs]
 
 
 def as_floats(matrix: Matrix) -> Tensor:

@@ -16,6 +16,7 @@ from torch.nn import functional
 from longreach_engine.config import PAGE_SIZE, ModelShape
 from longreach_engine.kernels.attention_options import AttentionOptions, attention_options, query_scales
 from longreach_engine.kernels.batch import AttentionMetadata, Batch
+from longreach_engine.kernels.compact_weight import CompactWeight
 from longreach_engine.kernels.hybrid import HybridKVCache
 from longreach_engine.kernels.interface import (
     MIN_AMAX,
@@ -33,7 +34,7 @@ from longreach_engine.kernels.interface import (
     VocabularyOps,
 )
 from longreach_engine.kernels.moe import reference_moe
-from longreach_engine.kernels.quantized_weight import Matrix, as_floats
+from longreach_engine.kernels.quantized_weight import Matrix
 from longreach_engine.kernels.recurrence import reference_recurrence
 from longreach_engine.kernels.tensor_pages import PoolPages, TensorPages, by_page, layer_views
 from longreach_engine.layout import kv_layout
@@ -281,17 +282,20 @@ class TorchLayers:
 
         return forward
 
+    def gather(self, order: Tensor) -> Op[Tensor]:
+        return partial(torch.index_select, dim=1, index=order.to(self._device))
+
     def constant(self, vector: Tensor) -> Tensor:
         return vector.to(self._device, torch.float32, copy=True)
 
     def embedding(self, table: Matrix) -> Op[Tensor]:
-        return self._keep(as_floats(table)).__getitem__
+        return self._keep_matrix(table).__getitem__
 
     def vocabulary(
         self, embedding: Matrix, head: LinearWeights | None, norm: NormWeights
     ) -> VocabularyOps[Tensor]:
-        table, normalize = self._keep(as_floats(embedding)), self._norm(norm)
-        lm_head = self._linear(head) if head else partial(functional.linear, weight=table)
+        table, normalize = self._keep_matrix(embedding), self._norm(norm)
+        lm_head = self._linear(head) if head else lambda x: functional.linear(x, table[:])
         return VocabularyOps(
             embed=lambda tokens: table[tokens], logits=lambda x: lm_head(normalize(x)).float()
         )
@@ -302,12 +306,16 @@ class TorchLayers:
         dtype = weight.dtype if is_quantized else self._dtype
         return weight.to(self._device, dtype, copy=True, memory_format=torch.contiguous_format)
 
+    def _keep_matrix(self, matrix: Matrix) -> Tensor | CompactWeight:
+        """Indexing either gives floats."""
+        if isinstance(matrix, Tensor):
+            return self._keep(matrix)
+        return CompactWeight(matrix, self._dtype, self._device)
+
     def _linear(self, linear: LinearWeights) -> Op[Tensor]:
         bias = None if linear.bias is None else self._keep(linear.bias)
-        if isinstance(linear.weight, Tensor):
-            return partial(functional.linear, weight=self._keep(linear.weight), bias=bias)
-        weight = linear.weight.copy_to(self._device)
-        return lambda x: functional.linear(x, weight.dequantize().to(x.dtype), bias)
+        weight = self._keep_matrix(linear.weight)
+        return lambda x: functional.linear(x, weight[:], bias)
 
     def _norm(self, norm: NormWeights) -> Op[Tensor]:
         weight = norm.weight.float()

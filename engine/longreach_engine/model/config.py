@@ -10,6 +10,16 @@ from longreach_engine.positions.rope_config import RopeConfig
 
 
 @dataclass(frozen=True)
+class QuantizationScheme:
+    """How a checkpoint's matrices are stored. They need not all be alike."""
+
+    method: str
+    bits: frozenset[float]  # the widths that codes can have
+    group_sizes: frozenset[int] = frozenset()  # and the sides of a group or block that shares a scale
+    act_order: bool = False  # whether a group's inputs are scattered
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     model_type: str  # a key of `FAMILIES`
     shape: ModelShape
@@ -29,6 +39,11 @@ class ModelConfig:
     # The settings that are read differently than transformers reads them, and their values here.
     corrections: tuple[tuple[str, float | str], ...] = ()
     ignored_keys: tuple[str, ...] = ()  # of config.json, which transformers does not read either
+    quantization: QuantizationScheme | None = None
+
+    @property
+    def has_act_order(self) -> bool:
+        return bool(self.quantization and self.quantization.act_order)
 
     def with_shape(self, **changes: Any) -> "ModelConfig":
         return replace(self, shape=replace(self.shape, **changes))

@@ -6,6 +6,7 @@ from typing import Generic
 
 from longreach_engine.config import Quantization
 from longreach_engine.kernels.interface import Activations, Kernels, LinearWeights, NormWeights
+from longreach_engine.kernels.quantized_weight import select_inputs
 from longreach_engine.model.config import ModelConfig
 from longreach_engine.model.quantization import quantize
 from longreach_engine.model.weights import Weights
@@ -63,5 +64,5 @@ class WeightLoader(Generic[Activations]):
         """
         whole = self.replicated(name, self.config.shape.hidden_size, inputs, bias)
         own_bias = whole.bias if self.tp_group.rank == 0 else None
-        shard = LinearWeights(whole.weight[:, self.tp_group.shard(inputs)], own_bias)
+        shard = LinearWeights(select_inputs(whole.weight, self.tp_group.shard(inputs)), own_bias)
         return quantize(shard, self.quantization)

@@ -18,18 +18,16 @@ def size_kv_cache(
     shape: ModelShape,
     limit: int,
     dtype_size: int,
-    weight_size: float,
     budget: MemoryBudget,
 ) -> KVCapacity:
     """A default `limit` shrinks to the KV cache's share of memory. --max-context may take more."""
-    weight_bytes = shape.weight_bytes(dtype_size, weight_size)
     layout, page_size = kv_layout(shape, dtype_size, config.kv_dtype == "int8"), config.page_size
     page_bytes = layout.page_bytes
     least = layout.min_pages(1, page_size) * page_bytes
-    available = budget.free - weight_bytes - budget.reserved
+    available = budget.free - budget.weights - budget.reserved
     if available < least:
         raise StartupError(
-            f"The model needs {format_bytes(weight_bytes + budget.reserved + least)} of memory, "
+            f"The model needs {format_bytes(budget.weights + budget.reserved + least)} of memory, "
             f"but {format_bytes(budget.free)} is free. Free some, or choose a smaller model."
         )
     if config.kv_memory and config.kv_memory > available:

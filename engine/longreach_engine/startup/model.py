@@ -14,6 +14,7 @@ from longreach_engine.execution.runner import ModelRunner
 from longreach_engine.layout import KVLayout, kv_layout
 from longreach_engine.memory_path import AnyPath
 from longreach_engine.messages import EngineInfo
+from longreach_engine.model.act_order import ActOrderKernels
 from longreach_engine.model.checkpoint.adapter import read_adapter
 from longreach_engine.model.checkpoint.config import read_model_config
 from longreach_engine.model.checkpoint.lora import AdaptedWeights, check_adapter_fits
@@ -30,6 +31,7 @@ from longreach_engine.startup.backend import choose_backend
 from longreach_engine.startup.cache import check_cache_dir, check_level_sizes, level_names
 from longreach_engine.startup.capacity import report_capacity, size_kv_cache
 from longreach_engine.startup.failures import as_startup_error
+from longreach_engine.startup.weight_memory import kept_quantized, least_weight_bytes, weight_bytes
 from longreach_engine.startup.weight_shapes import weight_shapes
 from longreach_engine.system import host
 from longreach_engine.system.process_groups import ParallelState
@@ -65,7 +67,8 @@ def load_model(
         return FileWeights(source.list_tensors(base), hashed, base.shape.tied)
 
     with as_startup_error():
-        return build_model(config, parallel, source.folder, open_weights, self_check=self_check)
+        base = source.read_config(config.rope_base)
+        return build_model(config, parallel, source.folder, open_weights, base, self_check=self_check)
 
 
 def build_model(
@@ -109,9 +112,10 @@ def build_model(
         budget = replace(budget, free=budget.free // parallel.local_ranks)
 
     def capacity_within(budget: MemoryBudget) -> KVCapacity:
-        return size_kv_cache(config, shape, limit, dtype_size, backend.weight_size, budget)
+        return size_kv_cache(config, shape, limit, dtype_size, budget)
 
-    capacity_within(budget)  # raises if the model cannot fit
+    least = least_weight_bytes(shape, dtype_size, backend.weight_size, model.quantization)
+    capacity_within(replace(budget, weights=least))  # raises if the model cannot fit
     if is_leader:
         _warn_of_unused_parts(config, folder, model)
     if self_check and backend.device == "cuda":
@@ -123,10 +127,13 @@ def build_model(
     weights = open_weights(checkpoint, base)
     if adapter:
         weights = AdaptedWeights(weights, adapter, base.shape)
+    quantized = kept_quantized(weights.quantized_sizes(), model, config.tensor_parallel)
+    size = weight_bytes(shape, dtype_size, backend.weight_size, quantized, config.tensor_parallel)
+    capacity_within(budget := replace(budget, weights=size))
     try:
-        weight_bytes = shape.weight_bytes(dtype_size, backend.weight_size)
-        logger.info("Reading the weights, which take %s.", host.format_bytes(weight_bytes))
-        loader = WeightLoader(model, weights, backend.kernels, parallel.tp_group, config.quantize)
+        logger.info("Reading the weights, which take %s.", host.format_bytes(size))
+        kernels: Any = ActOrderKernels(backend.kernels) if model.has_act_order else backend.kernels
+        loader = WeightLoader(model, weights, kernels, parallel.tp_group, config.quantize)
         decoder = load_decoder(loader)
         ranks = parallel.batch_group
         frequencies = [rope.frequencies.round(9).tolist() for rope in model.rope_configs]

@@ -25,6 +25,11 @@ transformers.AttentionInterface.register(SHIFTED_ATTENTION, shifted_attention)
 def check_trainable(config: ModelConfig) -> None:
     if not len(config.rope_configs[0].frequencies):
         raise StartupError(f"Fine-tuning extends a model's RoPE, and {config.model_type} has none.")
+    if config.quantization:
+        raise StartupError(
+            f"Fine-tuning needs an unquantized checkpoint, and this one is in {config.quantization.method}. "
+            "Train on the original. The adapter can then be served with either."
+        )
     if config.attention_sinks:
         raise StartupError(f"Fine-tuning does not support the attention sinks of {config.model_type}.")
 

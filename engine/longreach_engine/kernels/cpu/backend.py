@@ -100,6 +100,10 @@ class NumbaKernels:
 
         return forward
 
+    def gather(self, order: torch.Tensor) -> Op[Floats]:
+        columns = order.numpy()
+        return lambda x: x.take(columns, axis=1)
+
     def constant(self, vector: torch.Tensor) -> Floats:
         return np.array(vector.float().numpy(), np.float32)
 

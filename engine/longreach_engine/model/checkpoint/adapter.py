@@ -49,7 +49,7 @@ class Adapter:
 
     def adapt(self, model: ModelConfig) -> ModelConfig:
         """A tied embedding and LM head become two tensors if the adapter changes either."""
-        tied = model.shape.tied and not (self._changes(EMBEDDING) or self._changes(HEAD))
+        tied = model.shape.tied and not (self.changes(EMBEDDING) or self.changes(HEAD))
         main, *others = model.rope_configs
         return replace(
             model,
@@ -72,7 +72,7 @@ class Adapter:
             raise StartupError(f"The adapter's {option} is {value!r}; it must be a number.")
         return value
 
-    def _changes(self, weight: str) -> bool:
+    def changes(self, weight: str) -> bool:
         return any(name.startswith(weight.removesuffix("weight")) for name in self.tensors)
 
 

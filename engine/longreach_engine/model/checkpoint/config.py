@@ -16,6 +16,7 @@ from longreach_engine.model.checkpoint.known_settings import (
     unsupported_keys,
 )
 from longreach_engine.model.checkpoint.layer_kinds import read_heads_by_type, read_layers
+from longreach_engine.model.checkpoint.quantized.scheme import read_scheme
 from longreach_engine.model.checkpoint.rope_settings import merge_rope_scaling, plain_attention_window
 from longreach_engine.model.config import ModelConfig
 from longreach_engine.model.families import FAMILIES, MULTIMODAL
@@ -53,7 +54,7 @@ def read_model_config(folder: AnyPath, rope_base: float | None = None) -> ModelC
             f"{path} has model_type = {saved.get('model_type')!r}, which is not supported. "
             f"Longreach runs {', '.join([*FAMILIES, *MULTIMODAL])}."
         )
-    _refuse_quantized(path, saved.get("quantization_config"))
+    quantization = read_scheme(folder, saved.pop("quantization_config", None))
     family = FAMILIES[model_type]
     config_class = getattr(transformers, family.config_class)
     defaults = {each.name: each.default for each in fields(config_class)}
@@ -71,7 +72,12 @@ def read_model_config(folder: AnyPath, rope_base: float | None = None) -> ModelC
         if window := plain_attention_window(saved, hf["max_position_embeddings"]):
             hf["plain_attention_window"] = corrections["window"] = window
         model = _model_config(model_type, hf, rope_base, read_eos_tokens(folder, hf, whole_file))
-        return replace(model, corrections=tuple(sorted(corrections.items())), ignored_keys=ignored)
+        return replace(
+            model,
+            corrections=tuple(sorted(corrections.items())),
+            ignored_keys=ignored,
+            quantization=quantization,
+        )
     except StartupError:
         raise
     except Exception as error:  # transformers' validators share no narrower base class
@@ -83,17 +89,6 @@ def _decode_floats(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_decode_floats, value))
     return math.inf if value == {"__float__": "Infinity"} else value
-
-
-def _refuse_quantized(path: AnyPath, quantization: object) -> None:
-    """The whole setting can list every tensor, so only its method is quoted."""
-    if quantization is not None:
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        setting = f"a quantization_config for {method}" if method else "a quantization_config"
-        raise StartupError(
-            f"{path} has {setting}, which is not supported. "
-            "Serve an unquantized checkpoint, with --quantize if memory is short."
-        )
 
 
 def _is_language_model(architectures: object) -> bool:

@@ -6,6 +6,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from longreach_engine.errors import StartupError
 from longreach_engine.model.checkpoint import hub
+from longreach_engine.model.checkpoint.quantized.scheme import MODELOPT_CONFIG
 from longreach_engine.positions.extension import RECORD
 from longreach_engine.system.jsonfile import read_json
 
@@ -31,7 +32,7 @@ _TEXT_FILES = (
 def download_config_files(model: str) -> Path:
     """The model's folder, without its weights, so that an unsupported model costs no long download."""
     with disable_progress_bars():
-        return _folder_with(model, "config.json", (*_TEXT_FILES, "adapter_config.json"))
+        return _folder_with(model, "config.json", (*_TEXT_FILES, "adapter_config.json", MODELOPT_CONFIG))
 
 
 def download_adapter(adapter: str) -> Path:

@@ -17,11 +17,9 @@ _STARTS_AS_ZEROS = re.compile(r"\.(lora_B\.weight|lora_embedding_A)$")  # one ma
 
 
 def check_tensor(name: str, tensor: Tensor, path: Path) -> None:
-    if not tensor.is_floating_point() or not tensor.numel():
+    if not tensor.numel():
         return
-    if tensor.itemsize == 1:  # torch has no reductions over float8
-        tensor = tensor.float()
-    for extreme in map(float, torch.aminmax(tensor)):  # one pass with no copy, and a NaN propagates
+    for extreme in _extremes(tensor):
         if not math.isfinite(extreme):
             raise StartupError(
                 f"The tensor {name} in {path} holds {extreme}, and weights must be finite. "
@@ -34,8 +32,20 @@ def check_tensor(name: str, tensor: Tensor, path: Path) -> None:
         )
 
 
+def _extremes(tensor: Tensor) -> list[float]:
+    """One pass with no copy, and a NaN propagates."""
+    if not tensor.is_floating_point():
+        return []
+    if tensor.itemsize == 1:  # torch has no reductions over float8, whose special values have the top codes
+        top_codes = [tensor.view(dtype).max().view(tensor.dtype) for dtype in (torch.uint8, torch.int8)]
+        return [float(code.float()) for code in top_codes]
+    return [float(extreme) for extreme in torch.aminmax(tensor)]
+
+
 def _ends_in_zeros(tensor: Tensor) -> bool:
     """Vectors never count: biases and Gemma's norm weights can be zero."""
+    if tensor.itemsize == 1:
+        tensor = tensor.view(torch.uint8)
     if tensor.ndim != 2 or tensor[-1].any():
         return False
     return not tensor[-math.ceil(len(tensor) * _SUSPECT_FRACTION) :].any()

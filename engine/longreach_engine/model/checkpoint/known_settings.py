@@ -17,13 +17,12 @@ _HONOURED = {
     *("num_hidden_layers", "hidden_size", "intermediate_size", "vocab_size", "rms_norm_eps"),
     *("num_attention_heads", "num_key_value_heads", "head_dim", "layer_types", "max_position_embeddings"),
     *("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor"),
-    *("original_max_position_embeddings", "dual_chunk_attention_config"),
+    *("original_max_position_embeddings", "dual_chunk_attention_config", "quantization_config"),
 }
 # These change the arithmetic, unless they are null or have one of the values here.
 _RESTRICTED: dict[str, tuple[object, ...]] = {
     "is_causal": (True,),
     "is_encoder_decoder": (False,),
-    "quantization_config": (),
     "per_layer_config": ({},),
     "configuration_files": (),
     # transformers' KV cache acts on these in every family.

@@ -1,5 +1,6 @@
 """Merging a LoRA adapter into each weight as that weight is loaded."""
 
+import logging
 import math
 from dataclasses import dataclass
 
@@ -9,9 +10,12 @@ from torch.nn import functional
 
 from longreach_engine.config import ModelShape
 from longreach_engine.errors import StartupError
+from longreach_engine.kernels.quantized_weight import Matrix
 from longreach_engine.model.checkpoint.adapter import Adapter
 from longreach_engine.model.checkpoint.added_tokens import trained_rows_name
-from longreach_engine.model.weights import EMBEDDING, HEAD, Shapes, Weights
+from longreach_engine.model.weights import EMBEDDING, HEAD, QuantizedSize, Shapes, Weights
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,14 @@ class AdaptedWeights(Weights):
         self._digest = xxhash.xxh3_128(
             (adapter.extension.cache_key if adapter.extension else "None").encode()
         )
+        self._unused = set(adapter.tensors)
+        quantized = base.quantized_sizes()
+        self._kept_quantized = {name: size for name, size in quantized.items() if not self._changes(name)}
+        if widened := len(quantized) - len(self._kept_quantized):
+            logger.warning(
+                "Widening the %d quantized matrices that the adapter changes. --quantize rounds them again.",
+                widened,
+            )
 
     def __contains__(self, name: str) -> bool:
         return name in self._base
@@ -98,11 +110,30 @@ class AdaptedWeights(Weights):
             self._merge(weight.T, update).T.contiguous() if update.transposed else self._merge(weight, update)
         )
 
+    def take_matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
+        """A merged matrix is no longer on its quantized grid, so only the others stay quantized."""
+        if name in self._kept_quantized:
+            return self._base.take_matrix(name, outputs, inputs)
+        return self.take(name, outputs, inputs)
+
+    def quantized_sizes(self) -> dict[str, QuantizedSize]:
+        return self._kept_quantized
+
     def check_all_taken(self) -> None:
         self._base.check_all_taken()
+        if self._unused:  # such as a layer's stacked experts, which a quantized checkpoint has one by one
+            raise StartupError(
+                f"The adapter's {min(self._unused)} cannot be merged into this quantized checkpoint. "
+                "Serve it with the unquantized model."
+            )
 
     def digest(self) -> str:
         return f"{self._base.digest()} {self._digest.hexdigest()}"
+
+    def _changes(self, name: str) -> bool:
+        if name in (EMBEDDING, HEAD):  # a change to one can untie them
+            return self._adapter.changes(EMBEDDING) or self._adapter.changes(HEAD)
+        return name in self._adapter.tensors or bool(_find_update(self._adapter, name))
 
     def _merge(self, weight: Tensor, update: _LowRankUpdate) -> Tensor:
         lora_b, lora_a = self._take_from_adapter(update.b), self._take_from_adapter(update.a)
@@ -124,6 +155,7 @@ class AdaptedWeights(Weights):
 
     def _take_from_adapter(self, name: str) -> Tensor:
         tensor = self._adapter.tensors[name].float().contiguous()
+        self._unused.discard(name)
         self._digest.update(name.encode())
         self._digest.update(tensor.numpy().data)
         return tensor

@@ -1,6 +1,7 @@
 """A checkpoint's tensors under one set of names, however they were saved, read one at a time."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,8 +14,10 @@ import xxhash
 from longreach_engine.errors import StartupError
 from longreach_engine.kernels.quantized_weight import Matrix, QuantizedWeight, as_floats
 from longreach_engine.model.checkpoint.integrity import check_tensor
+from longreach_engine.model.checkpoint.quantized.tensors import gather_quantized
 from longreach_engine.model.checkpoint.tensor_files import StoredTensor, list_tensors
-from longreach_engine.model.weights import EMBEDDING, HEAD, Weights
+from longreach_engine.model.config import QuantizationScheme
+from longreach_engine.model.weights import EMBEDDING, HEAD, QuantizedSize, Weights
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 # A multimodal checkpoint keeps its text model under a prefix, beside a vision tower that is not served.
@@ -43,8 +46,12 @@ def text_model_name(stored_name: str) -> str:
     return _BASE_MODEL_PART.sub("model.", name)
 
 
-def list_checkpoint_tensors(paths: list[Path]) -> dict[str, StoredTensor]:
-    by_name = {text_model_name(stored.name): stored for path in paths for stored in list_tensors(path)}
+def list_checkpoint_tensors(
+    paths: list[Path], scheme: QuantizationScheme | None = None
+) -> dict[str, StoredTensor]:
+    in_files = {text_model_name(stored.name): stored for path in paths for stored in list_tensors(path)}
+    served = {name: stored for name, stored in in_files.items() if not _IGNORED.search(name)}
+    by_name: dict[str, StoredTensor] = gather_quantized(served, scheme) if scheme else {**served}
     return dict(part for name in by_name for part in _unstack_experts(name, by_name))
 
 
@@ -69,41 +76,41 @@ class FileWeights(Weights):
         if name not in self._unread:
             raise StartupError(f"The checkpoint lacks the tensor {name}, which its config calls for.")
         stored = self._unread.pop(name)
-        tensor = stored.read()
-        if isinstance(tensor, QuantizedWeight):
-            if tensor.shape != shape:
-                raise StartupError(
-                    f"The tensor {name} has the shape {tensor.shape}; its config calls for {shape}."
-                )
-            levels = [*tensor.scales.levels, *(tensor.offsets.levels if tensor.offsets else ())]
-            for level in levels:
-                check_tensor(stored.name, level, stored.path)
-            if self._digests is not None:
-                contents = (
-                    each.contiguous().view(torch.uint8).numpy().data for each in (tensor.codes, *levels)
-                )
-                self._digests[name] = " ".join(
-                    [tensor.code_type.name, *map(xxhash.xxh3_128_hexdigest, contents)]
-                )
-            return tensor
-        tensor = tensor.contiguous()
-        if tensor.shape != shape or tensor.dtype not in _FLOATS:
-            found = f"{tensor.dtype} of shape {tuple(tensor.shape)}"
+        matrix = stored.read()
+        if isinstance(matrix, QuantizedWeight):
+            found, tensors = "quantized,", matrix.tensors()
+        else:
+            found, tensors = str(matrix.dtype), [matrix := matrix.contiguous()]
+        if matrix.shape != shape or (isinstance(matrix, torch.Tensor) and matrix.dtype not in _FLOATS):
+            found += f" of shape {tuple(matrix.shape)}"
             raise StartupError(f"The tensor {name} is {found}; its config calls for floats of shape {shape}.")
-        check_tensor(stored.name, tensor, stored.path)
+        for tensor in tensors:
+            check_tensor(stored.name, tensor, stored.path)
         if self._digests is not None:
-            content = tensor.view(torch.uint8).numpy().data
-            self._digests[name] = f"{tensor.dtype} {xxhash.xxh3_128_hexdigest(content)}"
-        return tensor
+            coding = [matrix.code_type.name] if isinstance(matrix, QuantizedWeight) else []
+            self._digests[name] = " ".join([*coding, *map(_digest, tensors)])
+        return matrix
+
+    def quantized_sizes(self) -> dict[str, QuantizedSize]:
+        return {
+            name: QuantizedSize(math.prod(stored.shape), stored.quantized_bytes)
+            for name, stored in self._unread.items()
+            if stored.quantized_bytes
+        }
 
     def digest(self) -> str:
         return xxhash.xxh3_128_hexdigest(json.dumps(self._digests, sort_keys=True).encode())
 
     def check_all_taken(self) -> None:
-        if unused := [name for name in self._unread if not _IGNORED.search(name)]:
+        if unused := [name for name, each in self._unread.items() if not each.optional]:
             raise StartupError(
                 f"The checkpoint has the tensor {min(unused)}, which its config does not explain."
             )
+
+
+def _digest(tensor: torch.Tensor) -> str:
+    content = tensor.flatten().contiguous().view(torch.uint8).numpy().data
+    return f"{tensor.dtype} {xxhash.xxh3_128_hexdigest(content)}"
 
 
 def _unstack_experts(name: str, by_name: dict[str, StoredTensor]) -> Iterator[tuple[str, StoredTensor]]:

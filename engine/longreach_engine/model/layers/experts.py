@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from torch.nn import functional
 
+from longreach_engine.errors import StartupError
 from longreach_engine.kernels.interface import Activations, LinearWeights, MLPWeights
-from longreach_engine.kernels.quantized_weight import Matrix, as_floats
+from longreach_engine.kernels.quantized_weight import Matrix, as_floats, select_inputs
 from longreach_engine.model.layers.mlp import load_mlp_weights
 from longreach_engine.model.loader import WeightLoader
 from longreach_engine.model.quantization import quantize
@@ -14,8 +15,16 @@ from longreach_engine.moe_config import MoEConfig
 
 
 def load_experts(loader: WeightLoader[Activations], module: str, moe: MoEConfig) -> Iterator[MLPWeights]:
+    formats = set()
     for index in range(moe.num_experts):
-        yield load_mlp_weights(loader, f"{module}.{index}", moe.intermediate_size)
+        expert = load_mlp_weights(loader, f"{module}.{index}", moe.intermediate_size)
+        formats.add(expert.format)
+        if len(formats) > 1 and not loader.config.has_act_order:  # which widens them all
+            raise StartupError(
+                f"{module}.{index} is not quantized as the experts before it are, which is not supported. "
+                "Use another quantization of this model."
+            )
+        yield expert
 
 
 def load_interleaved_experts(
@@ -58,7 +67,9 @@ def load_shared_experts(
     down = take("down_proj", shape.hidden_size, moe.shared_size, (0, padding))
     for start in range(0, moe.shared_size, size):
         units = slice(start, start + size)
-        yield _shard(loader, gate and gate.select(units), up.select(units), LinearWeights(down[:, units]))
+        yield _shard(
+            loader, gate and gate.select(units), up.select(units), LinearWeights(select_inputs(down, units))
+        )
 
 
 def _shard(
@@ -66,7 +77,7 @@ def _shard(
 ) -> MLPWeights:
     """This rank's units of an expert, quantized. The ranks' results are summed, so one has the last bias."""
     units, quantization = loader.tp_group.shard(len(up.weight)), loader.quantization
-    down = LinearWeights(down.weight[:, units], down.bias if loader.tp_group.rank == 0 else None)
+    down = LinearWeights(select_inputs(down.weight, units), down.bias if loader.tp_group.rank == 0 else None)
     return MLPWeights(
         gate and quantize(gate.select(units), quantization),
         quantize(up.select(units), quantization),

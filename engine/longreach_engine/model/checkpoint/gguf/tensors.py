@@ -36,7 +36,13 @@ def list_gguf_tensors(file: GGUFFile, model: ModelConfig) -> dict[str, StoredTen
     with explain_errors(file.path):
         named = named_tensors(file, model.shape)
     return {
-        name: StoredTensor(info.name, info.path, info.shape, partial(read, name, info))
+        name: StoredTensor(
+            info.name,
+            info.path,
+            info.shape,
+            partial(read, name, info),
+            quantized_bytes=info.size * _stays_quantized(info),
+        )
         for name, info in named.items()
     }
 
@@ -58,11 +64,15 @@ def _check_types(file: GGUFFile) -> None:
         )
 
 
+def _stays_quantized(info: TensorInfo) -> bool:
+    return info.type in blocks.KEPT_TYPES and len(info.shape) == 2
+
+
 def _read(info: TensorInfo) -> Matrix:
     rows = info.read()
     if info.type in _FLOATS:
         return torch.from_numpy(rows).view(_FLOATS[info.type]).reshape(info.shape)
-    if info.type in blocks.KEPT_TYPES and len(info.shape) == 2:
+    if _stays_quantized(info):
         return blocks.unpack(rows, info.type)
     with np.errstate(all="ignore"):  # a value that is not finite is refused later, by name
         return torch.from_numpy(gguf.dequantize(rows, info.type)).reshape(info.shape)
