@@ -12,7 +12,7 @@ from longreach_engine.kernels.cpu.instructions import LANES
 from longreach_engine.kernels.cpu.linear import Panels, linear
 from longreach_engine.kernels.cpu.memory import Arena, Floats
 from longreach_engine.kernels.cpu.packing import GROUP_ROWS, STORED_ROWS, pack_weights
-from longreach_engine.kernels.cpu.quantized.packed import packables, product_address
+from longreach_engine.kernels.cpu.quantized.packed import host_instructions, packables, product_address
 from longreach_engine.kernels.interface import LinearWeights, NormWeights
 from longreach_engine.kernels.quantized_weight import as_floats
 
@@ -58,9 +58,8 @@ def allocate_panels(parts: list[LinearWeights], arena: Arena, layers: int) -> Pa
     if quantized := packables([part.weight for part in parts]):
         first, format_ = quantized[0], quantized[0].format
         weights = arena.allocate(panels, first.panel_bytes // 2).view(np.uint8)
-        return Panels(
-            weights, scale_bias, first.padded_inputs, product_address(format_), not format_.floating
-        )
+        product = product_address(format_, host_instructions())
+        return Panels(weights, scale_bias, first.padded_inputs, product, not format_.floating)
     packed = arena.allocate(panels, inputs // GROUP_ROWS * STORED_ROWS * PANEL_WIDTH)
     return Panels(packed.view(np.uint32), scale_bias, inputs)
 

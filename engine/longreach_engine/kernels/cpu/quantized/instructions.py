@@ -39,9 +39,9 @@ def broadcast(builder: ir.IRBuilder, scalar: ir.Value, lanes: int) -> ir.Value:
     return builder.shuffle_vector(builder.insert_element(empty, scalar, I32(0)), empty, first_lane)
 
 
-def pinned(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    """The same value, computed at this point. LLVM would make a chain of sums a tree, and spill its branches."""
-    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=x,0", [value], side_effect=True)
+def _pinned(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """The same value, behind empty x86 assembly. LLVM would make a chain of sums a tree, and spill it."""
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=v,0", [value], side_effect=True)
 
 
 def fma(builder: ir.IRBuilder, x: ir.Value, y: ir.Value, z: ir.Value) -> ir.Value:
@@ -75,6 +75,11 @@ class InstructionSet:
     def tile(self) -> tuple[int, int]:
         """The rows and vectors of sums that fit in registers."""
         return (4, 2) if self.lanes == 8 else (3, 4)
+
+    @property
+    def unpacked_bytes(self) -> int:
+        """Of codes that stay in the L1 cache for all rows. CPUs with AVX-512 tend to have a larger one."""
+        return 16 << 10 if self.lanes == 16 else 8 << 10
 
     @property
     def words(self) -> ir.VectorType:
@@ -140,7 +145,7 @@ class InstructionSet:
 
         def flush(i: int, j: int) -> None:
             widened = self._x86(builder, "pmadd.wd", self.words, pending.pop((i, j)), constant(halves, 1))
-            sums[i][j] = builder.add(sums[i][j], widened)
+            sums[i][j] = _pinned(builder, builder.add(sums[i][j], widened))
 
         for count, (xs, ws) in enumerate(steps, start=1):
             multipliers = [self._pair_multiplier(builder, w, signed) for w in ws]
@@ -148,7 +153,7 @@ class InstructionSet:
                 for j, multiply in enumerate(multipliers):
                     pairs = multiply(builder.bitcast(x, self.bytes))
                     pending[i, j] = (
-                        pinned(builder, builder.add(pending[i, j], pairs)) if (i, j) in pending else pairs
+                        _pinned(builder, builder.add(pending[i, j], pairs)) if (i, j) in pending else pairs
                     )
                     if count % run == 0:
                         flush(i, j)

@@ -9,9 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from longreach_engine.kernels.cpu.compiler import kernel, target_machine
+from longreach_engine.kernels.cpu.compiler import kernel, routine, target_machine
 from longreach_engine.kernels.cpu.gemm import PANEL_WIDTH
 from longreach_engine.kernels.cpu.instructions import LANES
+from longreach_engine.kernels.cpu.parallel import parallel_for
 from longreach_engine.kernels.cpu.quantized.instructions import InstructionSet
 from longreach_engine.kernels.cpu.quantized.layout import (
     BLOCK,
@@ -25,6 +26,7 @@ from longreach_engine.kernels.cpu.quantized.layout import (
 from longreach_engine.kernels.cpu.quantized.native import function_address
 from longreach_engine.kernels.cpu.quantized.product import product_module
 from longreach_engine.kernels.cpu.quantized.reader import FP8_UNIT
+from longreach_engine.kernels.cpu.vectors import Pointer, address, stack_array
 from longreach_engine.kernels.quantized_weight import (
     FP8,
     INT8,
@@ -39,6 +41,7 @@ type Words = NDArray[np.uint32]
 
 _LOOKUP_SIZE = 16
 _BLOCK_WORDS = BLOCK // 4  # of codes that take a byte each
+_BLOCK_TILE = _BLOCK_WORDS * PANEL_WIDTH
 
 
 @cache
@@ -47,8 +50,9 @@ def host_instructions() -> InstructionSet:
 
 
 @cache
-def product_address(format_: PanelFormat) -> int:
-    return function_address(f"product {format_}", partial(product_module, format_, host_instructions()))
+def product_address(format_: PanelFormat, instructions: InstructionSet) -> int:
+    description = f"product {format_} {instructions}"
+    return function_address(description, partial(product_module, format_, instructions))
 
 
 @dataclass(frozen=True)
@@ -179,9 +183,8 @@ def _coding(code_type: CodeType) -> _Coding | None:
     least = int(min(values))
     if -128 <= least <= 0 and values == list(range(least, least + len(values))):
         return _Coding(bits, unit, len(values) - 1, -least)
-    zero_point = (
-        1 << (-least - 1).bit_length() if least < 0 else 0
-    )  # a power of two, so that a shift multiplies
+    # It is a power of two, so that a shift multiplies by it.
+    zero_point = 1 << (-least - 1).bit_length() if least < 0 else 0
     lookup = [int(value) + zero_point for value in values]
     if len(lookup) > _LOOKUP_SIZE or zero_point > 128 or max(lookup) > 255:
         return None
@@ -196,25 +199,40 @@ def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
     return padded
 
 
+@routine
+def _pack_block(steps: Pointer, channels: int, planes: NDArray[np.int64], row: Pointer) -> None:
+    """`steps` is [step][PANEL_WIDTH] words, with a code in each byte. The stored rows start as zeros."""
+    low_bits = 0
+    for bits in planes:
+        mask, shift = np.uint32(((1 << bits) - 1) * 0x01010101), 0
+        for step in range(_BLOCK_WORDS):
+            source = steps + step * PANEL_WIDTH
+            for channel in range(channels):
+                row[channel] |= np.uint32(np.uint32(source[channel] >> low_bits) & mask) << shift
+            shift += bits
+            if shift == 8:
+                row, shift = row + PANEL_WIDTH, 0
+        low_bits += bits
+
+
+@routine
+def _pack_panel(codes: Words, planes: NDArray[np.int64], records: Words, first_word: int, panel: int) -> None:
+    _, channels, record_count, record_steps = codes.shape
+    steps = stack_array(_BLOCK_TILE, np.uint32)
+    block_rows = 0
+    for bits in planes:
+        block_rows += bits * _BLOCK_WORDS // 8
+    for record in range(record_count):
+        for block in range(record_steps // _BLOCK_WORDS):
+            for channel in range(channels):
+                source = address(codes[panel, channel, record]) + block * _BLOCK_WORDS
+                for step in range(_BLOCK_WORDS):
+                    steps[step * PANEL_WIDTH + channel] = source[step]
+            first_row = address(records[panel, record]) + (first_word + block * block_rows * PANEL_WIDTH)
+            _pack_block(steps, channels, planes, first_row)
+
+
 @kernel
 def _pack_codes(codes: Words, planes: NDArray[np.int64], records: Words, first_word: int) -> None:
     """codes: [panels, channels, records, steps]; records: [panels, records, words]"""
-    panels, channels, record_count, steps = codes.shape
-    block_rows = planes.sum() * _BLOCK_WORDS // 8
-    for panel in range(panels):
-        for record in range(record_count):
-            target = records[panel, record]
-            for channel in range(channels):
-                source, first_row, low_bits = codes[panel, channel, record], 0, 0
-                for bits in planes:
-                    mask = np.uint32(((1 << bits) - 1) * 0x01010101)
-                    for block in range(steps // _BLOCK_WORDS):
-                        word = first_word + (block * block_rows + first_row) * PANEL_WIDTH + channel
-                        packed, shift = 0, 0
-                        for step in range(block * _BLOCK_WORDS, (block + 1) * _BLOCK_WORDS):
-                            packed |= (source[np.uint64(step)] >> low_bits & mask) << shift
-                            shift += bits
-                            if shift == 8:
-                                target[np.uint64(word)] = packed
-                                word, packed, shift = word + PANEL_WIDTH, 0, 0
-                    first_row, low_bits = first_row + bits * _BLOCK_WORDS // 8, low_bits + bits
+    parallel_for(len(codes), _pack_panel, (codes, planes, records, first_word))

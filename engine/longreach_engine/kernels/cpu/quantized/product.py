@@ -36,7 +36,6 @@ from longreach_engine.kernels.cpu.quantized.reader import INDEX, Block, byte_off
 BYTE_POINTER = I8.as_pointer()
 PRODUCT_TYPE = ir.FunctionType(ir.VoidType(), [BYTE_POINTER, BYTE_POINTER, INDEX, INDEX, INDEX, BYTE_POINTER])
 
-_UNPACKED_BYTES = 16 << 10  # of codes, which stay in the L1 cache for all rows
 _MIN_UNPACKED_STRIPS = 3
 _PREFETCH_BYTES = 4 << 10  # how far ahead, for weights that are read only once
 _SUM_ROW_BYTES = 4 * PANEL_WIDTH
@@ -135,7 +134,7 @@ class _Product:
         self._sums, self._activations, self._stride, self._rows, self._blocks, panel = function.args
         self._stored = Block(builder, instructions, format_, panel, INDEX(0), INDEX(0))
         unpacked = format_.unpacked()
-        self._run = _UNPACKED_BYTES // unpacked.block_bytes
+        self._run = instructions.unpacked_bytes // unpacked.block_bytes
         scratch = builder.alloca(I8, self._run * unpacked.record_bytes)
         scratch.align = CACHE_LINE
         self._unpacked = replace(self._stored, format=unpacked, panel=scratch)
