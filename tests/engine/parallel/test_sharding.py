@@ -99,6 +99,7 @@ def threaded_ranks(folder, context, tensor, **settings):
                 job.result()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["reference", pytest.param("numba", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", EACH_FAMILY)
 def test_each_family_matches_on_two_by_two_ranks_or_on_two_tensor_ranks(tmp_path, family, backend):
@@ -112,6 +113,7 @@ def test_each_family_matches_on_two_by_two_ranks_or_on_two_tensor_ranks(tmp_path
             assert_matches_transformers(folder, prompt, outputs, tolerance=tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [{"rope": rule} for rule in ("grouped", "dynamic-yarn", "ntk", "yarn", "linear", "none")]

@@ -145,6 +145,7 @@ def assert_follows_the_grouped_rule(folder, prompt, outputs, tolerance, window=W
         assert max(abs(logprob - row[token]) for token, logprob in output.logprobs.top) < tolerance
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", EACH_BACKEND)
 def test_grouped_follows_its_rule_across_the_window_and_reuses_a_prefix_at_any_length(tiny, backend):
     settings, tolerance = BACKENDS[backend]
@@ -155,6 +156,7 @@ def test_grouped_follows_its_rule_across_the_window_and_reuses_a_prefix_at_any_l
         assert_follows_the_grouped_rule(tiny, text[:length], outputs, tolerance)
 
 
+@pytest.mark.slow
 def test_grouped_follows_its_rule_with_blocks_of_several_pages(tmp_path):
     folder = write_model(
         tmp_path,

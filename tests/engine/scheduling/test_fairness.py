@@ -202,6 +202,7 @@ def assert_nothing_that_fits_waits(driver):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(30))
 def test_under_random_traffic_everything_ends_and_nothing_that_fits_waits_a_step(seed, monkeypatch):
     monkeypatch.setattr(aging, "MAX_WAIT_SECONDS", 0.2)

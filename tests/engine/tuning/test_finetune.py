@@ -73,6 +73,7 @@ def test_a_family_that_cannot_be_tuned_is_refused_by_name(tmp_path, family, caus
         Trainer(Recipe(str(model), 300), model, array("i", token_ids(900)), tmp_path, "cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "rule"),
     [

@@ -148,6 +148,7 @@ def test_unknown_models_paths_and_methods_get_the_same_shape(server):
     error_of(server.http.get("/v1/completions"), 405)
 
 
+@pytest.mark.slow
 def test_a_neighbour_finishes_while_bad_requests_are_refused(server):
     body = {"prompt": "the", "max_tokens": 900, "ignore_eos": True, "stream": True}
     with server.http.stream("POST", "/v1/completions", json=body) as neighbour:

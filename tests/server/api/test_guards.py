@@ -72,6 +72,7 @@ def test_a_full_queue_gets_429_until_there_is_room(guarded):
     eventually(lambda: guarded.complete("the").status_code == 200)  # places are freed after a reply is sent
 
 
+@pytest.mark.slow
 def test_a_client_that_stops_reading_is_dropped_and_stalls_nobody(guarded, monkeypatch):
     monkeypatch.setattr(reply, "MAX_BACKLOG", 1024)
     aborted = guarded.metric("vllm:request_success_total", finished_reason="abort")

@@ -157,6 +157,7 @@ def test_an_overlong_chat_reports_what_it_lost(server, stream):
     assert server.metric("longreach_truncated_requests_total") == truncated + 1
 
 
+@pytest.mark.slow
 def test_a_chat_that_has_outgrown_the_limit_still_hits_the_cache(server):
     chat = [{"role": "system", "content": words(10)}]
     chat += [
@@ -174,6 +175,7 @@ def test_a_chat_that_has_outgrown_the_limit_still_hits_the_cache(server):
     assert cached / sum(usage["prompt_tokens"] for usage in usages[1:]) >= 0.8
 
 
+@pytest.mark.slow
 def test_a_huge_max_tokens_is_only_a_ceiling(server):
     reply = server.complete(words(LIMIT // 2), max_tokens=65535, ignore_eos=True).json()
     assert reply["context"]["dropped_tokens"] == 0

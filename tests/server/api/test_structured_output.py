@@ -88,6 +88,7 @@ def test_a_schema_may_spell_a_control_token(server):
     assert in_schema(server, {"const": "a <|end|>"}).json()["choices"][0]["text"] == '"a <|end|>"'
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keyword", ["items", "additionalProperties", "allOf"])
 @pytest.mark.parametrize(("links", "nesting"), [(5000, 1), (240, 1), (190, 1), (16, 55), (18, 25)])
 def test_a_long_chain_of_references_never_ends_the_server(server, keyword, links, nesting):

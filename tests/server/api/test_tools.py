@@ -102,6 +102,7 @@ def test_strict_holds_when_the_model_is_free_not_to_call(scripted):
     assert message_of(scripted("No need."), tools=strict)["content"] == "No need."
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_forced_calls_obey_their_schemas_on_a_random_model(server, seed):
     def calls(choice):
