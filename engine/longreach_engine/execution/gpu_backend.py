@@ -15,7 +15,12 @@ from longreach_engine.execution.gpu_runner import GPURunner
 from longreach_engine.kernels.gpu.autotune import fastest_library
 from longreach_engine.kernels.gpu.backend import GPUKVCache, TritonKernels
 from longreach_engine.kernels.gpu.kv_cache import TritonKVCache
-from longreach_engine.kernels.gpu.library_attention import AttentionLibrary, attention_ops
+from longreach_engine.kernels.gpu.library_attention import (
+    MAX_DEQUANTIZED_PAGES,
+    AttentionLibrary,
+    attention_ops,
+)
+from longreach_engine.kernels.gpu.skinny_gemm import ROW_TILES
 from longreach_engine.messages import MAX_LOGPROBS, Sampling
 from longreach_engine.model.decoder import Decoder
 from longreach_engine.plan import MAX_SCORED_ROWS, Chunk, LogitsEdits, SamplingMetadata, Scoring
@@ -56,6 +61,7 @@ class GPUBackend:
             torch.device(device),
             max_batch_tokens=self.max_step_tokens + config.max_running,
             quantized_kv=config.kv_dtype == "int8",
+            skinny_gemm=fast_paths.skinny_gemm,
             native_8bit=fast_paths.native_8bit,
         )
 
@@ -76,6 +82,8 @@ class GPUBackend:
         kv_bytes = runner.kv_cache.pages.size * pages_for(self.max_step_tokens)
         # torch's allocator frees nothing until it is told to, so what it holds now is the peak.
         peak = torch.cuda.memory_reserved() - reserved_before - kv_bytes
+        if isinstance(runner.kv_cache, TritonKVCache) and runner.kv_cache.pages.scales is not None:
+            peak += MAX_DEQUANTIZED_PAGES * sum(each.nbytes for each in runner.kv_cache.first_pages(1))
         del runner
         gc.collect()
         torch.cuda.empty_cache()
@@ -95,7 +103,9 @@ class GPUBackend:
         scored_tokens = min(MAX_SCORED_ROWS, self.max_step_tokens)
         scoring = Scoring(array("i", [0] * scored_tokens), MAX_LOGPROBS)
         runner.run([replace(self._worst_case_chunk(0, scored_tokens), scoring=scoring), *decodes])
-        runner.run([self._worst_case_chunk(0, 1)])
+        for rows in (1, *ROW_TILES):  # each variant of the skinny GEMMs
+            count = min(rows, self.max_step_tokens + self._max_running)
+            runner.run([self._worst_case_chunk(request_id, 1) for request_id in range(count)])
         return runner
 
     @torch.inference_mode()
@@ -126,10 +136,12 @@ class GPUBackend:
     def usable_libraries(self, kv_cache: TritonKVCache) -> list[AttentionLibrary]:
         if not (self.fast_paths.attention_libraries and self._on_gpu):
             return []
-        quantized_kv = kv_cache.pages.scales is not None
-        if not kv_cache.is_full_attention or quantized_kv or self._sharded_kv:
+        if not kv_cache.is_full_attention or self._sharded_kv:
             return []
-        return [AttentionLibrary(name, op) for name, op in attention_ops(kv_cache.device).items()]
+        libraries = [AttentionLibrary(name, op) for name, op in attention_ops(kv_cache.device).items()]
+        if kv_cache.pages.scales is None:
+            return libraries
+        return [replace(library, max_run_pages=MAX_DEQUANTIZED_PAGES) for library in libraries]
 
     def _worst_case_chunk(self, request_id: int, tokens: int) -> Chunk:
         """A sequence's first chunk, with the sampling parameters that take the most memory."""

@@ -33,6 +33,7 @@ from longreach_engine.kernels.interface import (
     VocabularyOps,
 )
 from longreach_engine.kernels.moe import reference_moe
+from longreach_engine.kernels.quantized_weight import Matrix, as_floats
 from longreach_engine.kernels.recurrence import reference_recurrence
 from longreach_engine.kernels.tensor_pages import PoolPages, TensorPages, by_page, layer_views
 from longreach_engine.layout import kv_layout
@@ -237,11 +238,24 @@ class TorchLayers:
         normalize, linear = self._norm(norm), self._linear(weights)
         return lambda x: linear(normalize(x))
 
+    def merged_linear(self, parts: list[LinearWeights], norm: NormWeights | None) -> Op[Tensor]:
+        stacks = LinearWeights.stack_alike(parts)
+        if len(stacks) == 1:
+            return self.linear(stacks[0], norm)
+        normalize = self._norm(norm) if norm else None
+        projections = [self.linear(stack, None) for stack in stacks]
+
+        def forward(x: Tensor) -> Tensor:
+            normed = normalize(x) if normalize else x
+            return torch.cat([projection(normed) for projection in projections], dim=1)
+
+        return forward
+
     def gated_linear(
         self, gate: LinearWeights | None, up: LinearWeights, norm: NormWeights | None, activation: Activation
     ) -> Op[Tensor]:
         normalize = self._norm(norm) if norm else None
-        projections = [self._linear(part) for part in (gate, up) if part]
+        projections = [self.linear(part, None) for part in (gate, up) if part]
 
         def forward(x: Tensor) -> Tensor:
             x = normalize(x) if normalize else x
@@ -270,13 +284,13 @@ class TorchLayers:
     def constant(self, vector: Tensor) -> Tensor:
         return vector.to(self._device, torch.float32, copy=True)
 
-    def embedding(self, table: Tensor) -> Op[Tensor]:
-        return self._keep(table).__getitem__
+    def embedding(self, table: Matrix) -> Op[Tensor]:
+        return self._keep(as_floats(table)).__getitem__
 
     def vocabulary(
-        self, embedding: Tensor, head: LinearWeights | None, norm: NormWeights
+        self, embedding: Matrix, head: LinearWeights | None, norm: NormWeights
     ) -> VocabularyOps[Tensor]:
-        table, normalize = self._keep(embedding), self._norm(norm)
+        table, normalize = self._keep(as_floats(embedding)), self._norm(norm)
         lm_head = self._linear(head) if head else partial(functional.linear, weight=table)
         return VocabularyOps(
             embed=lambda tokens: table[tokens], logits=lambda x: lm_head(normalize(x)).float()
@@ -288,16 +302,12 @@ class TorchLayers:
         dtype = weight.dtype if is_quantized else self._dtype
         return weight.to(self._device, dtype, copy=True, memory_format=torch.contiguous_format)
 
-    def _linear(self, weights: LinearWeights) -> Op[Tensor]:
-        weight = self._keep(weights.weight)
-        bias = None if weights.bias is None else self._keep(weights.bias)
-        if weights.scales is None:
-            return partial(functional.linear, weight=weight, bias=bias)
-        return partial(self._multiply_quantized, weight, weights.scales.to(self._device), bias)
-
-    def _multiply_quantized(self, weight: Tensor, scales: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-        dequantized = weight.to(x.dtype).mul_(scales[:, None])
-        return functional.linear(x, dequantized, bias)
+    def _linear(self, linear: LinearWeights) -> Op[Tensor]:
+        bias = None if linear.bias is None else self._keep(linear.bias)
+        if isinstance(linear.weight, Tensor):
+            return partial(functional.linear, weight=self._keep(linear.weight), bias=bias)
+        weight = linear.weight.copy_to(self._device)
+        return lambda x: functional.linear(x, weight.dequantize().to(x.dtype), bias)
 
     def _norm(self, norm: NormWeights) -> Op[Tensor]:
         weight = norm.weight.float()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from longreach_engine.config import FULL_ATTENTION, LayerKind, ModelShape
 from longreach_engine.model.config import ModelConfig
+from longreach_engine.model.weights import Weights
 from longreach_engine.startup.self_check.workload import WINDOW
 
 _MAX_WIDTH = 256  # of the hidden state, an MLP and an expert
@@ -86,7 +87,7 @@ def _shorten(kind: LayerKind) -> LayerKind:
 
 
 @dataclass(frozen=True)
-class RandomWeights:
+class RandomWeights(Weights):
     """Makes each tensor when the loader asks for it. The same name always gives the same values."""
 
     norm_offset: float
