@@ -100,7 +100,7 @@ def threaded_ranks(folder, context, tensor, **settings):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["reference", pytest.param("numba", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["reference", "numba"])
 @pytest.mark.parametrize("family", EACH_FAMILY)
 def test_each_family_matches_on_two_by_two_ranks_or_on_two_tensor_ranks(tmp_path, family, backend):
     settings, tolerance = BACKENDS[backend]
