@@ -102,11 +102,12 @@ def test_kernels_compile_at_start_up_only_and_fit_shared_memory(compiled, case):
     if case.family in ("qwen3_5_moe_text", "nemotron_h"):
         expected |= {"_convolve", "_scan_rows", "_gated_norm", *CHUNKED_RECURRENCE}
     if case.quantization != "none":
-        expected |= {"_quantize_rows"}
+        expected |= {"_quantize_rows", "_widen_rows"}
     if case.quantization == "int8":
         expected.add("_rescale")
     assert {kernel["name"] for kernel in kernels} == expected
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[case.capability]
+    assert not any(kernel["lacks_wait"] for kernel in kernels)
     attention = [kernel for kernel in kernels if kernel["name"] == "_paged_attention"]
     assert all(kernel["tensor_cores"] and kernel["pipelined"] for kernel in attention)
     assert all(kernel["tensor_cores"] for kernel in kernels if kernel["name"] in CHUNKED_RECURRENCE)
@@ -138,7 +139,9 @@ class CompileOnly:
                 arguments[function.arg_names.index("sampled")].zero_()  # the tokens are used as indices
 
         triton.JITFunction.run = compile_only
-        GPUModel.of = lambda device: GPUModel(num_sms=4, is_hopper=self._target.arch == 90)
+        GPUModel.of = lambda device: GPUModel(
+            num_sms=4, is_hopper=self._target.arch == 90, has_pdl=self._target.arch == 90
+        )
 
     def start(self, capability):
         self._target, self._seen = GPUTarget("cuda", capability, 32), set()
@@ -155,6 +158,7 @@ class CompileOnly:
             {
                 "name": kernel.name,
                 "shared": kernel.metadata.shared,
+                "lacks_wait": kernel.metadata.launch_pdl and "griddepcontrol.wait" not in kernel.asm["ptx"],
                 "tensor_cores": "mma" in kernel.asm["ptx"],
                 "vector_loads": "ld.global.v4" in kernel.asm["ptx"],
                 "pipelined": bool(re.search(r"memdesc<[2-9]x\d+x\d+x", kernel.asm["ttgir"])),

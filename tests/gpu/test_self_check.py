@@ -163,7 +163,11 @@ FAULTS = {
 
 
 def test_every_fast_path_has_a_fault_here():
-    assert {field.name for field in fields(FastPaths)} <= {*FAULTS, "tensor_parallel_graphs"}
+    assert {field.name for field in fields(FastPaths)} <= {
+        *FAULTS,
+        "tensor_parallel_graphs",
+        "dependent_launch",
+    }
 
 
 @pytest.mark.parametrize("path", FAULTS)

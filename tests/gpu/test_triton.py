@@ -75,8 +75,10 @@ def test_attention_under_grouped_rope_matches():
     subject(torch.float16).check_attention(80, 1, [(250, 10), (150, 1), (1, 1)], rule="grouped")
 
 
-def test_int8_kv_matches_despite_stale_nan_in_its_pages():
-    subject(torch.float16, quantized_kv=True).check_attention(80, 2, [(70, 3), (1, 1)], stale=np.nan)
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("head_size", [80, 96, 128])
+def test_int8_kv_matches_despite_stale_nan_in_its_pages(dtype, head_size):
+    subject(dtype, quantized_kv=True).check_attention(head_size, 2, [(70, 3), (1, 1)], stale=np.nan)
 
 
 @pytest.mark.parametrize("options", [{}, {"sliding_window": 100}, {"rule": "grouped"}])

@@ -11,6 +11,7 @@ class FastPaths:
     mixed_graphs: bool = True  # also for small steps with prefill chunks
     tensor_parallel_graphs: bool = True  # also on several ranks, where they capture NCCL's all-reduces
     async_scheduling: bool = True
+    dependent_launch: bool = True  # each kernel starts while the one before it ends, on Hopper and later
     cascade_attention: bool = True
     attention_libraries: bool = True  # cuDNN and FlashAttention
     skinny_gemm: bool = True  # fused Triton kernels for the linear layers of small steps, in place of cuBLAS

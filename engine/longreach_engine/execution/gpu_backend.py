@@ -63,6 +63,7 @@ class GPUBackend:
             quantized_kv=config.kv_dtype == "int8",
             skinny_gemm=fast_paths.skinny_gemm,
             native_8bit=fast_paths.native_8bit,
+            dependent_launch=fast_paths.dependent_launch,
         )
 
     def memory_budget(self) -> MemoryBudget:

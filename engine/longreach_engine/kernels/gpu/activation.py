@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longreach_engine.kernels.gpu.dependent_launch import supports_pdl, wait_for_inputs
+from longreach_engine.kernels.gpu.dependent_launch import wait_for_inputs
 from longreach_engine.kernels.interface import SIGMOID_TERMS, Activation, ClampedSwiGLU
 
 _TILE_COLUMNS = 1024
@@ -69,12 +69,12 @@ def _activate_and_multiply(
     tl.store(out + token * WIDTH + columns, activate(gate, up, activation), mask)
 
 
-def activate_and_multiply(gate_up: Tensor, activation: Activation, gated: bool) -> Tensor:
+def activate_and_multiply(gate_up: Tensor, activation: Activation, gated: bool, pdl: bool) -> Tensor:
     """activation(gate) * up, or the activation alone if there is one projection."""
     width = gate_up.shape[1] // 2 if gated else gate_up.shape[1]
     out = gate_up.new_empty(len(gate_up), width)
     _activate_and_multiply[len(gate_up), triton.cdiv(width, _TILE_COLUMNS)](
         gate_up, out, activation_constants(activation), gated, width, _TILE_COLUMNS,
-        launch_pdl=supports_pdl(out.device),
+        launch_pdl=pdl,
     )  # fmt: skip
     return out

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from longreach_engine.config import FULL_ATTENTION, PAGE_SIZE, ModelShape
 from longreach_engine.kernels.attention_options import AttentionOptions
-from longreach_engine.kernels.gpu.dependent_launch import supports_pdl, wait_for_inputs
+from longreach_engine.kernels.gpu.dependent_launch import wait_for_inputs
 from longreach_engine.kernels.gpu.int8_pairs import dot_keys, dot_values
 from longreach_engine.kernels.gpu.layout import LayerKV, Partials, padded_head_size
 from longreach_engine.kernels.gpu.merge import EMPTY_LSE
@@ -99,8 +99,14 @@ def _attend_tile(
     options: AttentionOptions, sizes: _Sizes, MASKED: tl.constexpr,
 ) -> _Softmax:  # fmt: skip
     """One step of the online softmax, over the tile of keys that begins at position `first_key`."""
-    PAIRS: tl.constexpr = sizes.pairs
+    # A prefill tile widens each key once for many rows, and gains nothing from pairs.
+    PAIRS: tl.constexpr = (
+        kv.layer.k_scales is not None and sizes.tile_rows == 16 and sizes.head_size % 32 == 0 and sizes.pairs
+    )
     PACKED: tl.constexpr = 2 if PAIRS else 1
+    k_cache, v_cache = kv.layer.k_cache, kv.layer.v_cache
+    if PAIRS:
+        k_cache, v_cache = k_cache.to(tl.pointer_type(tl.int16)), v_cache.to(tl.pointer_type(tl.int16))
     offsets, dims = tl.arange(0, sizes.tile_keys), tl.arange(0, sizes.padded_head_size // PACKED)[None, :]
     page = tl.load(kv.page_table + first_key // _PAGE_SIZE * sizes.num_tables).to(tl.int64)
     first_slot = first_key & (_PAGE_SIZE - 1)  # in the page
@@ -111,14 +117,11 @@ def _attend_tile(
     if MASKED:  # an unwritten slot may hold NaN from the page's last owner, and 0 * NaN is NaN
         mask = mask & (first_key + offsets[:, None] < stop)
 
+    keys = tl.load(k_cache + head_offset + elements, mask, 0)
     if PAIRS:
-        scores = dot_keys(
-            rows.queries,
-            tl.load(kv.layer.k_cache.to(tl.pointer_type(tl.int16)) + head_offset + elements, mask, 0),
-        )
+        scores = dot_keys(rows.queries, keys)
     else:
-        keys = tl.load(kv.layer.k_cache + head_offset + elements, mask, 0).to(rows.queries.dtype)
-        scores = tl.dot(rows.queries, tl.trans(keys), input_precision="ieee")
+        scores = tl.dot(rows.queries, tl.trans(keys.to(rows.queries.dtype)), input_precision="ieee")
     if kv.layer.k_scales is not None:
         scale_offsets = page * kv.layer.scales_page_stride + (first_slot + offsets) * sizes.kv_heads
         is_written = first_key + offsets < stop
@@ -135,15 +138,11 @@ def _attend_tile(
     if kv.layer.v_scales is not None:  # there are fewer weights to scale than values
         weights *= tl.load(kv.layer.v_scales + kv.head + scale_offsets, is_written, 0.0)[None, :] * _INT8_GAIN
     weights, weighted_values = weights.to(rows.queries.dtype), state.weighted_values * rescale[:, None]
+    values = tl.load(v_cache + head_offset + elements, mask, 0)
     if PAIRS:
-        weighted_values = dot_values(
-            weights,
-            tl.load(kv.layer.v_cache.to(tl.pointer_type(tl.int16)) + head_offset + elements, mask, 0),
-            weighted_values,
-        )
+        weighted_values = dot_values(weights, values, weighted_values)
     else:
-        values = tl.load(kv.layer.v_cache + head_offset + elements, mask, 0).to(weights.dtype)
-        weighted_values = tl.dot(weights, values, weighted_values, input_precision="ieee")
+        weighted_values = tl.dot(weights, values.to(weights.dtype), weighted_values, input_precision="ieee")
     return _Softmax(weighted_values, max_score, weight_sum)
 
 
@@ -285,5 +284,5 @@ class AttentionLaunch:
             qkv, qkv.shape[1] // self._head_size, kv, page_tables, table, self._tasks, self._shard, partials,
             options, self._sizes, grouped_blocks,
             num_warps=self._tile.num_warps, num_stages=self._tile.num_stages,
-            launch_pdl=supports_pdl(qkv.device),
+            launch_pdl=self._tile.pdl,
         )  # fmt: skip

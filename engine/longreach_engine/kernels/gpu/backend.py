@@ -49,11 +49,16 @@ class TritonKernels(TorchLayers):
         quantized_kv: bool = False,
         skinny_gemm: bool = True,
         native_8bit: bool = True,
+        dependent_launch: bool = True,
     ) -> None:
         super().__init__(dtype, device)
         self._shape, self._max_batch_tokens, self._quantized_kv = shape, max_batch_tokens, quantized_kv
-        self._fused_linear = partial(TritonLinear, uses_skinny_gemm=skinny_gemm, uses_w8a8=native_8bit)
-        self._choose_tiles = partial(choose_tiles, dtype_size=dtype.itemsize, gpu=GPUModel.of(device))
+        gpu = GPUModel.of(device)
+        self._pdl = pdl = dependent_launch and gpu.has_pdl
+        self._fused_linear = partial(
+            TritonLinear, uses_skinny_gemm=skinny_gemm, uses_w8a8=native_8bit, pdl=pdl
+        )
+        self._choose_tiles = partial(choose_tiles, dtype_size=dtype.itemsize, gpu=gpu._replace(has_pdl=pdl))
 
     def linear(self, weights: LinearWeights, norm: NormWeights | None) -> TritonLinear:
         return self._fused_linear(*self._place(weights), norm and self._place_norm(norm))
@@ -70,11 +75,11 @@ class TritonKernels(TorchLayers):
         return self.linear(weights, None)
 
     def norm_add(self, norm: NormWeights) -> Callable[[Tensor, Tensor], Tensor]:
-        return partial(rms_norm, self._place_norm(norm), add=True)
+        return partial(rms_norm, self._place_norm(norm), add=True, pdl=self._pdl)
 
     def qk_norm(self, norm: NormWeights) -> Callable[[Tensor], Tensor]:
         placed = self._place_norm(norm)
-        return lambda qkv: rms_norm(placed, qkv, qkv)
+        return lambda qkv: rms_norm(placed, qkv, qkv, pdl=self._pdl)
 
     def embedding(self, table: Matrix) -> Callable[[Tensor], Tensor]:
         return partial(widen_rows, place_matrix(table, self._dtype, self._device), self._dtype)
@@ -106,7 +111,9 @@ class TritonKernels(TorchLayers):
             router_input = normalize_for_router(hidden) if normalize_for_router else x
             routing_weights, expert_ids = route(router_logits(router_input))
             assignments = ExpertAssignments(expert_ids, config.total_experts)
-            activated = activate_and_multiply(assignments.grouped_gemm(x, *gate_up), activation, gated)
+            activated = activate_and_multiply(
+                assignments.grouped_gemm(x, *gate_up), activation, gated, self._pdl
+            )
             outputs = assignments.grouped_gemm(activated, *down).view(*expert_ids.shape, hidden_size)
             weighted_sum = routing_weights.to(x.dtype)[:, None] @ outputs
             return weighted_sum[:, 0]
@@ -139,4 +146,4 @@ class TritonKernels(TorchLayers):
         return self._place(LinearWeights.stack(linears))
 
     def _norm(self, norm: NormWeights) -> Callable[[Tensor], Tensor]:
-        return partial(rms_norm, self._place_norm(norm))
+        return partial(rms_norm, self._place_norm(norm), pdl=self._pdl)

@@ -53,7 +53,7 @@ class TritonKVCache(PagedAttention):
             lse = out.new_empty(len(queries), shape.heads, 1)
             kv = LayerKV.unstack(by_page(gathered)) if gathered else self._layers[layer]
             self._fill_partials(plan, layer, queries.contiguous(), kv)
-            merge_partials(self._partials, plan.partial_starts, out, lse, shape)
+            merge_partials(self._partials, plan.partial_starts, out, lse, shape, self._pdl)
             return AttentionState(out, lse)
 
         return attend

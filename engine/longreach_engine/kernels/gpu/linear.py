@@ -29,25 +29,26 @@ class TritonLinear:
     gated: bool = False
     uses_skinny_gemm: bool = True
     uses_w8a8: bool = True
+    pdl: bool = False
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """With a residual, the result is added to it in place."""
         if self.uses_skinny_gemm and len(x) == 1:
             return self._skinny.gemv(x, self.norm, residual)
         if self.norm:
-            x = rms_norm(self.norm, x)
+            x = rms_norm(self.norm, x, pdl=self.pdl)
         if self.uses_skinny_gemm and 1 < len(x) <= MAX_ROWS:
             return self._skinny.gemm(x, residual)
         if residual is not None and self.bias is None and self.matrix.data.dtype == x.dtype:
             return residual.addmm_(x, self.matrix.data.T)
         out = self._library_gemm(x)
         if self.activation:
-            out = activate_and_multiply(out, self.activation, self.gated)
+            out = activate_and_multiply(out, self.activation, self.gated, self.pdl)
         return out if residual is None else residual.add_(out)
 
     @cached_property
     def _skinny(self) -> SkinnyGEMM:
-        return SkinnyGEMM(self.matrix, self.bias, self.activation, self.gated)
+        return SkinnyGEMM(self.matrix, self.bias, self.activation, self.gated, self.pdl)
 
     def _library_gemm(self, x: Tensor) -> Tensor:
         data, scales = self.matrix.data, self.matrix.channel_scales

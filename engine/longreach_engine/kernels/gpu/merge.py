@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from longreach_engine.config import ModelShape
-from longreach_engine.kernels.gpu.dependent_launch import supports_pdl, wait_for_inputs
+from longreach_engine.kernels.gpu.dependent_launch import wait_for_inputs
 from longreach_engine.kernels.gpu.layout import Partials, padded_head_size
 
 EMPTY_LSE = tl.constexpr(-1e30)  # the log-sum-exp of no keys. It is finite, so that differences are not NaN.
@@ -52,7 +52,7 @@ def _merge_partials(
 
 def merge_partials(
     partials: Partials, partial_starts: Tensor, out: Tensor, lse: Tensor | None, shape: ModelShape,
-    sinks: Tensor | None = None,
+    pdl: bool, sinks: Tensor | None = None,
 ) -> None:  # fmt: skip
     padded_size = padded_head_size(shape.head_size)
     shrink = max(1, padded_size // _FULL_TILE_HEAD_SIZE)
@@ -61,5 +61,5 @@ def merge_partials(
     _merge_partials[len(out), triton.cdiv(shape.heads, tile_heads)](
         partials, partial_starts, out, lse, sinks,
         shape.heads, shape.head_size, padded_size, tile_partials, tile_heads,
-        launch_pdl=supports_pdl(out.device),
+        launch_pdl=pdl,
     )  # fmt: skip

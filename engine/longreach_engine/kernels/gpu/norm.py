@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longreach_engine.kernels.gpu.dependent_launch import supports_pdl, wait_for_inputs
+from longreach_engine.kernels.gpu.dependent_launch import wait_for_inputs
 from longreach_engine.kernels.interface import NormWeights
 
 
@@ -33,13 +33,15 @@ def _rms_norm(
     tl.store(out + elements, segment, mask)
 
 
-def rms_norm(norm: NormWeights, x: Tensor, out: Tensor | None = None, add: bool = False) -> Tensor:
+def rms_norm(
+    norm: NormWeights, x: Tensor, out: Tensor | None = None, add: bool = False, *, pdl: bool
+) -> Tensor:
     """Store the result in `out`, which may be `x`, or add it to `out`."""
     out = torch.empty_like(x) if out is None else out
     segments, width = norm.weight.shape
     num_warps = 8 if segments == 1 else 1
     _rms_norm[len(x), segments](
         x, norm.weight, out, norm.epsilon, add, x.shape[1], width, triton.next_power_of_2(width),
-        num_warps=num_warps, launch_pdl=supports_pdl(x.device),
+        num_warps=num_warps, launch_pdl=pdl,
     )  # fmt: skip
     return out

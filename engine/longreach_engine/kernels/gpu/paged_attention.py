@@ -64,6 +64,7 @@ class PagedAttention:
         """`partials` is split-K's workspace, large enough for any step."""
         self.shape, self.device = shape, partials.out.device
         self._layers, self._partials, self._tiles = layers, partials, tiles
+        self._pdl = tiles.decode.pdl
         self._table_of_layer, self._num_tables = table_of_layer, max(table_of_layer) + 1
         self._ropes = sorted({shape.kind(layer).rope for layer in range(shape.layers)})
         options = attention_options(shape, grouping, lambda table: torch.from_numpy(table).to(self.device))
@@ -110,10 +111,10 @@ class PagedAttention:
             kind = shape.kind(layer)
             rotation, own_slots = rotations[kind.rope], slots_by_table[self._table_of_layer[layer]]
             if kind.kv_layer is None:
-                rotate_and_store(qkv, rotation, own_slots, self._layers[layer], shape)
+                rotate_and_store(qkv, rotation, own_slots, self._layers[layer], shape, self._pdl)
             else:
                 cos, sin = (logits_rows(each.view(-1, pairs)) for each in (rotation.cos, rotation.sin))
-                rotate_and_store(qkv, Rotation(cos, sin), None, None, shape)
+                rotate_and_store(qkv, Rotation(cos, sin), None, None, shape, self._pdl)
             return qkv
 
         attend, attend_logits_rows = partial(self._attend, plan), partial(self._attend, logits_plan)
@@ -158,7 +159,7 @@ class PagedAttention:
     def _attend(self, plan: AttentionPlan, layer: int, qkv: Tensor, sinks: Tensor | None = None) -> Tensor:
         out = qkv.new_empty(len(qkv), self.shape.heads * self.shape.head_size)
         self._fill_partials(plan, layer, qkv, self._layers[layer])
-        merge_partials(self._partials, plan.partial_starts, out, None, self.shape, sinks)
+        merge_partials(self._partials, plan.partial_starts, out, None, self.shape, self._pdl, sinks)
         return out
 
     def _fill_partials(self, plan: AttentionPlan, layer: int, qkv: Tensor, kv: LayerKV) -> None:

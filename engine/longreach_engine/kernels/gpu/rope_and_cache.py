@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from longreach_engine.config import PAGE_SIZE, ModelShape
-from longreach_engine.kernels.gpu.dependent_launch import supports_pdl, wait_for_inputs
+from longreach_engine.kernels.gpu.dependent_launch import wait_for_inputs
 from longreach_engine.kernels.gpu.layout import LayerKV
 from longreach_engine.kernels.interface import MIN_AMAX
 
@@ -84,11 +84,11 @@ def _rotate_and_store(
 
 
 def rotate_and_store(
-    qkv: Tensor, rotation: Rotation, slots: Tensor | None, kv: LayerKV | None, shape: ModelShape
+    qkv: Tensor, rotation: Rotation, slots: Tensor | None, kv: LayerKV | None, shape: ModelShape, pdl: bool
 ) -> None:
     half, kv_heads = shape.head_size // 2, shape.kv_heads if kv else 0
     _rotate_and_store[len(qkv), triton.cdiv(shape.heads + kv_heads, _TILE_HEADS)](
         qkv, rotation, slots, kv, 0 if slots is None else slots.stride(0),
         shape.heads, kv_heads, half, triton.next_power_of_2(half), _TILE_HEADS,
-        launch_pdl=supports_pdl(qkv.device),
+        launch_pdl=pdl,
     )  # fmt: skip

@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from longreach_engine.kernels.gpu.activation import ActivationConstants, activate, activation_constants
-from longreach_engine.kernels.gpu.dependent_launch import supports_pdl, wait_for_inputs
+from longreach_engine.kernels.gpu.dependent_launch import wait_for_inputs
 from longreach_engine.kernels.gpu.device_matrix import DeviceMatrix, load_columns, load_tile, widen_tile
 from longreach_engine.kernels.interface import Activation, NormWeights
 
@@ -123,11 +123,12 @@ class SkinnyGEMM:
     """With a residual, `gemv` and `gemm` add their result to it in place."""
 
     def __init__(
-        self, matrix: DeviceMatrix, bias: Tensor | None, activation: Activation | None, gated: bool
+        self, matrix: DeviceMatrix, bias: Tensor | None, activation: Activation | None, gated: bool, pdl: bool
     ) -> None:
         self._weight_rows, parts = len(matrix.data), 2 if gated else 1
         self._outputs = self._weight_rows // parts
         self._layer = _Layer(tl.constexpr(self._outputs), tl.constexpr(parts), matrix, bias)
+        self._pdl = pdl
         self._activation = activation and activation_constants(activation)
 
     def gemv(self, x: Tensor, norm: NormWeights | None, residual: Tensor | None) -> Tensor:
@@ -135,7 +136,7 @@ class SkinnyGEMM:
         _gemv[(triton.cdiv(self._weight_rows, tile.weight_rows),)](
             x, norm and norm.weight, self._layer, self._activation, out, norm and norm.epsilon,
             residual is not None, tile.weight_rows, tile.inputs,
-            num_warps=tile.num_warps, launch_pdl=supports_pdl(x.device),
+            num_warps=tile.num_warps, launch_pdl=self._pdl,
         )  # fmt: skip
         return out
 
@@ -145,7 +146,7 @@ class SkinnyGEMM:
         _skinny_gemm[(triton.cdiv(self._weight_rows, tile.weight_rows),)](
             x, len(x), self._layer, self._activation, out, residual is not None,
             tile_m, tile.weight_rows, tile.inputs,
-            num_warps=tile.num_warps, num_stages=tile.num_stages, launch_pdl=supports_pdl(x.device),
+            num_warps=tile.num_warps, num_stages=tile.num_stages, launch_pdl=self._pdl,
         )  # fmt: skip
         return out
 

@@ -22,7 +22,8 @@ class TileConfig:
     num_warps: int
     num_stages: int
     wave: int  # how many tasks the device runs at once, for each KV head
-    pairs: bool = False
+    pdl: bool = False  # see `dependent_launch.py`
+    pairs: bool = True
 
     def max_tasks(self, query_tiles: int) -> int:
         """The most tasks that split-K makes of that many query tiles: a few whole waves."""
@@ -38,13 +39,14 @@ class AttentionTiles(NamedTuple):
 class GPUModel(NamedTuple):
     num_sms: int
     is_hopper: bool = False
+    has_pdl: bool = False
 
     @staticmethod
     def of(device: torch.device) -> "GPUModel":
         if device.type != "cuda":
             return GPUModel(_INTERPRETER_SMS)
         properties = torch.cuda.get_device_properties(device)
-        return GPUModel(properties.multi_processor_count, properties.major == 9)
+        return GPUModel(properties.multi_processor_count, properties.major == 9, properties.major >= 9)
 
 
 def choose_tiles(shape: ModelShape, dtype_size: int, gpu: GPUModel) -> AttentionTiles:
@@ -59,6 +61,10 @@ def choose_tiles(shape: ModelShape, dtype_size: int, gpu: GPUModel) -> Attention
     else:
         rows, num_warps = max(16, 128 // shrink**2), 4
     return AttentionTiles(
-        decode=TileConfig(16, keys, 4, stages, wave=max(1, 2 * gpu.num_sms // shape.kv_heads)),
-        prefill=TileConfig(rows, keys, num_warps, stages, wave=max(1, gpu.num_sms // shape.kv_heads)),
+        decode=TileConfig(
+            16, keys, 4, stages, wave=max(1, 2 * gpu.num_sms // shape.kv_heads), pdl=gpu.has_pdl
+        ),
+        prefill=TileConfig(
+            rows, keys, num_warps, stages, wave=max(1, gpu.num_sms // shape.kv_heads), pdl=gpu.has_pdl
+        ),
     )

@@ -48,8 +48,10 @@ class Comparison:
         self._folder, self._model = folder, model
         self._offloads = bool(config.host_cache or config.cache_dir)
         layout = kv_layout(model.shape, torch.float32.itemsize, quantized=False)
-        groups = [*layout.attention, layout.state] if layout.state else layout.attention
-        pages = 4 * pages_for(LIMIT) * sum(group.pages for group in groups)
+        span_pages = sum(group.pages for group in layout.attention) + (
+            layout.state.pages if layout.state else 0
+        )
+        pages = 4 * pages_for(LIMIT) * span_pages
         self._config = replace(
             config,
             adapter=None,
