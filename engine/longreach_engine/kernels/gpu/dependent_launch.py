@@ -6,7 +6,7 @@ programs must make that call. Without `launch_pdl` the call does nothing.
 """
 
 import triton
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
 
@@ -14,5 +14,5 @@ from triton.language.target_info import cuda_capability_geq
 def wait_for_inputs() -> None:
     """Wait until the kernel before this one has ended, and let the next one start."""
     if cuda_capability_geq(9, 0):
-        gdc_wait()
-        gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
