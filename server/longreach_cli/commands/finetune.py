@@ -35,10 +35,13 @@ def finetune(
     # These are slow to import, and no other command needs them.
     from longreach_cli.training_data import read_training_tokens
     from longreach_engine.model.checkpoint.download import download_config_files
+    from longreach_engine.model.checkpoint.gguf.download import is_gguf
     from longreach_engine.tuning.resume import is_empty_or_resumable
     from longreach_engine.tuning.trainer import Trainer, explain_resource_errors
     from longreach_server.text.tokenizer import Tokenizer
 
+    if is_gguf(recipe.model):
+        raise CommandError(f"{recipe.model} is GGUF, which cannot be trained. Name the original checkpoint.")
     out.mkdir(parents=True, exist_ok=True)
     if not is_empty_or_resumable(out):
         raise CommandError(f"{out} is not empty, and holds no run to resume. Choose another --out.")

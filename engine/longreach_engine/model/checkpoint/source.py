@@ -8,7 +8,7 @@ from functools import partial
 from longreach_engine.memory_path import AnyPath
 from longreach_engine.model.checkpoint.config import read_model_config
 from longreach_engine.model.checkpoint.download import download_config_files, download_weights
-from longreach_engine.model.checkpoint.gguf.download import find_gguf
+from longreach_engine.model.checkpoint.gguf.download import download_gguf, is_gguf
 from longreach_engine.model.checkpoint.gguf.file import GGUFFile, read_gguf
 from longreach_engine.model.checkpoint.gguf.folder import as_folder
 from longreach_engine.model.checkpoint.gguf.tensors import list_gguf_tensors
@@ -35,8 +35,8 @@ def _gguf_scheme(file: GGUFFile) -> QuantizationScheme:
 
 
 def open_checkpoint(model: str) -> Checkpoint:
-    if path := find_gguf(model):
-        file = read_gguf(path)
+    if is_gguf(model):
+        file = read_gguf(download_gguf(model))
         return Checkpoint(as_folder(file), partial(list_gguf_tensors, file), _gguf_scheme(file))
     folder = download_config_files(model)
     return Checkpoint(

@@ -141,8 +141,8 @@ def test_what_is_not_supported_is_refused_by_name(llama, tmp_path, metadata, mes
 
 
 def test_a_tensor_that_no_layer_reads_is_refused(llama, tmp_path):
-    extra = {"blk.0.ffn_up.scale": (np.ones(1, np.float32), TensorType.F32)}
-    assert "blk.0.ffn_up.scale" in refusal(rewrite(llama, tmp_path / "changed.gguf", tensors=extra))
+    extra = {"blk.0.ffn_new.weight": (np.ones(1, np.float32), TensorType.F32)}
+    assert "blk.0.ffn_new.weight" in refusal(rewrite(llama, tmp_path / "changed.gguf", tensors=extra))
 
 
 def test_layers_that_predict_further_tokens_are_skipped(llama, tmp_path):

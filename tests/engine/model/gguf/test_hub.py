@@ -23,8 +23,11 @@ def hub(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("quant", "name"),
-    [*zip(("q4_k_m", "Q4_K", "IQ4_XS", "Q5_K_XL", "BF16", "F16"), SINGLE_FILES, strict=True)]
-    + [("Tiny-Q4_K.gguf", "Tiny-Q4_K"), ("UD-Q5_K_XL", "Tiny-UD-Q5_K_XL")],
+    [
+        *zip(("q4_k_m", "Q4_K", "IQ4_XS", "Q5_K_XL", "BF16", "F16"), SINGLE_FILES, strict=True),
+        ("Tiny-Q4_K.gguf", "Tiny-Q4_K"),
+        ("UD-Q5_K_XL", "Tiny-UD-Q5_K_XL"),
+    ],
 )
 def test_only_the_file_after_the_colon_is_fetched(hub, quant, name):
     open_checkpoint(f"owner/model:{quant}")

@@ -1,6 +1,6 @@
 """Unpacking GGUF's quantized blocks, with their exact values.
 
-A block holds 32 or 256 consecutive inputs of one output. Its codes, and the 4- to 8-bit scales of the K
+A block holds 32 to 256 consecutive inputs of one output. Its codes, and the 4- to 8-bit scales of the K
 types, lie in bit planes: a plane's bytes come in runs, and a run holds the lowest bits of as many values
 as it has bytes, then the next bits of the next values, and so on.
 """
@@ -74,6 +74,12 @@ def _power_of_two(blocks: Bytes) -> tuple[Levels, Levels]:
         return (np.ldexp(np.float32(1), blocks[:, :1].astype(np.int32) - 127),), ()
 
 
+def _nvfp4(blocks: Bytes) -> tuple[Levels, Levels]:
+    """FP8 with no sign bit, whose NaN stands for zero."""
+    scales = blocks[:, :4]
+    return ((scales & 0x7F) * (scales != 0x7F),), ()
+
+
 def _q2_k(blocks: Bytes) -> tuple[Levels, Levels]:
     both = blocks[:, :16]
     return (_signed(both & 15), _half(blocks, 80)), (_signed(both >> np.uint8(4)), -_half(blocks, 82))
@@ -133,6 +139,7 @@ _LAYOUTS = {
     TensorType.IQ4_NL: _Layout(_IQ4, _scale, _Plane(2, 4, run=16)),
     TensorType.IQ4_XS: _Layout(_IQ4, _iq4_xs, _Plane(8, 4, run=16)),
     TensorType.MXFP4: _Layout(FP4, _power_of_two, _Plane(1, 4, run=16)),
+    TensorType.NVFP4: _Layout(FP4, _nvfp4, _Plane(4, 4, run=8)),
 }
 KEPT_TYPES = frozenset(_LAYOUTS)  # the types that stay quantized
 
@@ -152,6 +159,8 @@ def unpack(rows: Bytes, tensor_type: TensorType) -> QuantizedWeight:
 
     def by_output(level: NDArray[Any]) -> torch.Tensor:
         tensor = torch.from_numpy(level.reshape(len(rows), -1))
+        if tensor_type == TensorType.NVFP4:
+            return tensor.view(torch.float8_e4m3fn)
         return tensor.bfloat16() if tensor_type == TensorType.MXFP4 else tensor  # exact for a power of two
 
     scales, offsets = (tuple(map(by_output, levels)) for levels in layout.scales_and_offsets(blocks))

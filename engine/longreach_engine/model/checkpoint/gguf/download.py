@@ -12,26 +12,32 @@ _COMPANIONS = re.compile(r"mmproj|imatrix|^mtp-", re.IGNORECASE)  # these lie be
 _QUANT = re.compile(r"(?<![^-._/])((UD-)?([IT]?Q\d|B?F16|F32|[MN][XV]FP4)\w*)\.gguf$", re.IGNORECASE)
 
 
-def find_gguf(model: str) -> Path | None:
-    """The file, downloaded if need be. None if `model` names a checkpoint of another kind."""
+def is_gguf(model: str) -> bool:
+    """Any other checkpoint is a folder with a config, or a hub name with no colon."""
     path = Path(model).expanduser()
     if path.is_dir():
-        return None if (path / "config.json").exists() else _only_file_in(path)
+        return not (path / "config.json").exists() and bool(_models_in(path))
+    return path.exists() or ":" in model or path.suffix.lower() == ".gguf"
+
+
+def download_gguf(model: str) -> Path:
+    """The file, or the first part of a split one."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        first, *others = models = _models_in(path)
+        if others:
+            raise StartupError(f"{path} holds several GGUF files. Name one of them: {', '.join(models)}.")
+        return path / first
     if path.exists():
         return path
-    repository, colon, quant = model.partition(":")
-    if colon and not Path(repository).expanduser().exists():
-        return hub.download_chosen(repository, lambda names: _choose(repository, quant, names))
-    if colon or path.suffix.lower() == ".gguf":
+    repository, colon, quant = model.removeprefix("hf.co/").partition(":")
+    if not colon or Path(repository).expanduser().exists():
         raise StartupError(f"There is no file {model}. For one on the hub, write owner/model:Q4_K_M.")
-    return None
+    return hub.download_chosen(repository, lambda names: _choose(repository, quant, names))
 
 
-def _only_file_in(folder: Path) -> Path | None:
-    models = _models([each.name for each in folder.iterdir()])
-    if len(models) > 1:
-        raise StartupError(f"{folder} holds several GGUF files. Name one of them: {', '.join(models)}.")
-    return folder / models[0] if models else None
+def _models_in(folder: Path) -> list[str]:
+    return _models([each.name for each in folder.glob("*.gguf")])
 
 
 def _models(names: Collection[str]) -> list[str]:

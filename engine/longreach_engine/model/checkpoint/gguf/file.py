@@ -51,7 +51,7 @@ class TensorInfo:
             offset += part.size
 
     def unbind(self) -> "list[TensorInfo]":
-        return [replace(part, shape=self.shape[1:]) for part in self.split(*[1] * self.shape[0])]
+        return [replace(part, shape=self.shape[1:] or (1,)) for part in self.split(*[1] * self.shape[0])]
 
     def read(self) -> NDArray[np.uint8]:
         """[rows, bytes of each]. It is a copy, since a mapped file would count as resident memory."""
@@ -95,7 +95,7 @@ def explain_errors(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
-    except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
+    except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, RuntimeError) as error:
         cause = " ".join(str(error).split())[:200]
         raise StartupError(f"{path} is damaged ({cause}). Download or copy it again.") from None
 

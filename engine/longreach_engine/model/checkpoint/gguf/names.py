@@ -45,7 +45,12 @@ def named_tensors(file: GGUFFile, shape: ModelShape) -> dict[str, TensorInfo]:
             own_names = attention_names if has_attention else names
             for name, part in _block_parts(in_block[2], info, own_names, shape):
                 tensors[f"model.layers.{layer}.{name}" if name else info.name] = part
-    return {name: info for name, info in tensors.items() if name not in ROPE_TENSORS}
+    return {name: info for name, info in tensors.items() if not _is_inert(name)}
+
+
+def _is_inert(name: str) -> bool:
+    """The config has RoPE's tensors. An input's scale is for rounding activations to 4 bits."""
+    return name in ROPE_TENSORS or name.endswith(".input_scale")
 
 
 def _block_parts(
@@ -82,6 +87,6 @@ def _fused_sizes(module: str, outputs: int, shape: ModelShape) -> dict[str, int]
 
 def _translate(name: str, names: dict[str, str]) -> str | None:
     module, _, kind = name.rpartition(".")
-    if name not in names and module in names and kind in ("weight", "bias"):
+    if name not in names and module in names and kind in ("weight", "bias", "scale"):
         return f"{names[module]}.{kind}"
     return names.get(name)

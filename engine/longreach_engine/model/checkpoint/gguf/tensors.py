@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 
 import gguf
@@ -10,7 +11,7 @@ import torch
 from gguf import GGMLQuantizationType as TensorType
 
 from longreach_engine.errors import StartupError
-from longreach_engine.kernels.quantized_weight import Matrix
+from longreach_engine.kernels.quantized_weight import GroupValues, Matrix, QuantizedWeight, as_floats
 from longreach_engine.model.checkpoint.gguf import blocks
 from longreach_engine.model.checkpoint.gguf.architectures import find_architecture
 from longreach_engine.model.checkpoint.gguf.conversions import restore
@@ -31,10 +32,16 @@ def list_gguf_tensors(file: GGUFFile, model: ModelConfig) -> dict[str, StoredTen
 
     def read(name: str, info: TensorInfo) -> Matrix:
         with explain_errors(info.path):
-            return restore(name, _read(info), model, interleaved_rope)
+            stored = _scaled(_read(info), _read(scales[name])) if name in scales else _read(info)
+            return restore(name, stored, model, interleaved_rope)
 
     with explain_errors(file.path):
         named = named_tensors(file, model.shape)
+    scales = {  # NVFP4 has a second scale, for a whole matrix
+        name: named.pop(scale)
+        for name, info in list(named.items())
+        if info.type == TensorType.NVFP4 and (scale := name.removesuffix("weight") + "scale") in named
+    }
     return {
         name: StoredTensor(
             info.name,
@@ -66,6 +73,13 @@ def _check_types(file: GGUFFile) -> None:
 
 def _stays_quantized(info: TensorInfo) -> bool:
     return info.type in blocks.KEPT_TYPES and len(info.shape) == 2
+
+
+def _scaled(matrix: Matrix, scale: Matrix) -> Matrix:
+    if not isinstance(matrix, QuantizedWeight):
+        raise ValueError(f"it has a scale for a tensor of shape {tuple(matrix.shape)}")
+    by_output = as_floats(scale).float().reshape(1, 1).repeat(len(matrix), 1)
+    return replace(matrix, scales=GroupValues((*matrix.scales.levels, by_output)))
 
 
 def _read(info: TensorInfo) -> Matrix:
