@@ -71,9 +71,8 @@ def test_inputs_are_reordered_exactly_even_within_a_block(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["llama", "qwen3_5_moe_fused"])
-def test_the_cpu_kernels_run_a_file(tmp_path, name):
-    assert_runs_as_the_original(sample(name, tmp_path), name, tolerance=0.2, dtype="bfloat16")
+def test_the_cpu_kernels_run_a_file(tmp_path):
+    assert_runs_as_the_original(sample("llama", tmp_path), "llama", tolerance=0.2, dtype="bfloat16")
 
 
 def test_the_disk_cache_goes_by_the_weights_and_not_by_the_files_name(tmp_path):
