@@ -26,7 +26,7 @@ def failing_with(code):
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(compiler, "_CACHE_FOLDER", str(tmp_path / "kernels"))
+    monkeypatch.setattr(compiler, "CACHE_FOLDER", str(tmp_path / "kernels"))
     monkeypatch.setattr(compiler, "_warned", set(), raising=False)
     return tmp_path / "kernels"
 
@@ -70,5 +70,5 @@ def test_kernels_compile_for_a_user_without_a_home(monkeypatch):
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     monkeypatch.setattr(compiler.numba.config, "CACHE_DIR", "")
     monkeypatch.setattr(os.path, "expanduser", lambda path: path)  # as when it finds no home
-    monkeypatch.setattr(compiler, "_CACHE_FOLDER", compiler._cache_folder())
+    monkeypatch.setattr(compiler, "CACHE_FOLDER", compiler._cache_folder())
     assert not is_loaded_from_disk() and not Path("~").exists()
