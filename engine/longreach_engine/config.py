@@ -10,6 +10,7 @@ from longreach_engine.memory_path import AnyPath
 from longreach_engine.moe_config import MoEConfig
 
 PAGE_SIZE = 64  # tokens, on one rank
+INT4_GROUP = 32  # the inputs that share a float16 scale under `--quantize int4`
 DEFAULT_CACHE_SIZE = 16 << 30
 MAX_RANKS = 64
 FLUSH_SECONDS = 10  # how long a stopping engine may go on saving pages
@@ -19,7 +20,7 @@ Device = Literal["auto", "cpu", "cuda"]
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 KernelChoice = Literal["auto", "numba", "triton", "reference"]
 KVType = Literal["auto", "int8"]
-Quantization = Literal["none", "int8", "fp8"]
+Quantization = Literal["none", "int8", "int4", "fp8"]
 type MixerKind = Literal["attention", "recurrent", "none"]
 Speculation = Literal["lookup", "none"]
 RopeChoice = Literal["dynamic-ntk", "dynamic-yarn", "grouped", "ntk", "yarn", "linear", "none"]
@@ -65,7 +66,7 @@ class EngineConfig:
     # Execution
     device: Annotated[Device, Flag("Where the model runs.")] = "auto"
     dtype: Annotated[DType, Flag("The type of weights and KV; auto is bfloat16.")] = "auto"
-    quantize: Annotated[Quantization, Flag("Keep weights in 8 bits, for quicker decoding.")] = "none"
+    quantize: Annotated[Quantization, Flag("Round weights to 8 or 4 bits as they load.")] = "none"
     speculation: Annotated[Speculation, Flag("lookup is n-gram speculative decoding.")] = "lookup"
     kernels: Annotated[KernelChoice, Flag("auto takes the fastest that can run.")] = "auto"
     threads: Annotated[
@@ -135,7 +136,7 @@ class EngineConfig:
 
     def weight_size(self, unquantized: float) -> float:
         """Bytes per weight, given how many it takes without quantization."""
-        return unquantized if self.quantize == "none" else 1
+        return {"none": unquantized, "int4": 0.5 + 2 / INT4_GROUP}.get(self.quantize, 1)
 
 
 def _check_field(name: str, annotation: Any, value: Any) -> None:
@@ -279,7 +280,8 @@ class ModelShape:
         if weight_size == dtype_size:
             return self.num_params * dtype_size
         layers_and_head = self.num_params - self._table_params + (self._embedding_params if self.tied else 0)
-        return int(layers_and_head * weight_size) + self._table_params * dtype_size
+        head_excess = self._embedding_params * max(1 - weight_size, 0)  # a head keeps at least 8 bits
+        return int(layers_and_head * weight_size + head_excess) + self._table_params * dtype_size
 
     @cached_property
     def kv_per_token(self) -> int:

@@ -1,13 +1,20 @@
-"""Weight-only quantization to 8 bits at load time, with a scale for each output channel."""
+"""`--quantize`: rounding weights as they load, to 8 bits by output channel or to 4 bits by group."""
+
+import math
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
-from longreach_engine.config import Quantization
+from longreach_engine.config import INT4_GROUP, Quantization
 from longreach_engine.kernels.interface import MIN_AMAX, LinearWeights
-from longreach_engine.kernels.quantized_weight import FP8, INT8, GroupValues, QuantizedWeight
+from longreach_engine.kernels.quantized_weight import FP8, INT4, INT8, CodeType, GroupValues, QuantizedWeight
 
-_CODE_TYPES = {"int8": (INT8, 127), "fp8": (FP8, 448)}  # each with its largest magnitude
-_BLOCK_ELEMENTS = 1 << 20  # quantized at a time, so that no large tensor is held in float32
+_BLOCK_ELEMENTS = 1 << 17  # rounded at a time, so that their float32 copies stay in the CPU's cache
+_MIN_GROUP = 16  # at 4 bits and a scale, smaller groups would save too little
+_EXTREME_CODES = (-7.0, -8.0)  # the places that are tried for a group's largest value; more gain little
+
+type Rounding = Callable[[Tensor], tuple[Tensor, Tensor]]  # [groups, size] -> codes, and [groups, 1] scales
 
 
 def quantize(linear: LinearWeights, quantization: Quantization) -> LinearWeights:
@@ -15,16 +22,63 @@ def quantize(linear: LinearWeights, quantization: Quantization) -> LinearWeights
     source = linear.weight
     if quantization == "none" or isinstance(source, QuantizedWeight):
         return linear
-    code_type, largest = _CODE_TYPES[quantization]
-    codes = source.new_empty(source.shape, dtype=torch.uint8)
-    scales = source.new_empty(len(source), dtype=torch.float32)
+    inputs = source.shape[1]
+    if quantization == "int4" and (group := math.gcd(inputs, INT4_GROUP)) >= _MIN_GROUP:
+        weight = _round_in_blocks(source, INT4, group, _round_to_int4)
+    elif quantization == "fp8":
+        weight = _round_in_blocks(source, FP8, inputs, _round_to_fp8)
+    else:
+        weight = _round_in_blocks(source, INT8, inputs, _round_to_int8)
+    return LinearWeights(weight, linear.bias)
+
+
+def quantize_head(head: LinearWeights, quantization: Quantization) -> LinearWeights:
+    """Its error goes straight into the logits, so it keeps 8 bits."""
+    return quantize(head, "int8" if quantization == "int4" else quantization)
+
+
+def _round_in_blocks(source: Tensor, code_type: CodeType, group: int, rounding: Rounding) -> QuantizedWeight:
+    codes, scales = source.new_empty(source.shape, dtype=torch.uint8), []
     block_rows = max(_BLOCK_ELEMENTS // source.shape[1], 1)
-    for start in range(0, len(source), block_rows):
-        rows = slice(start, start + block_rows)
-        exact = source[rows].float()
-        scales[rows] = exact.abs().amax(1).clamp_min(MIN_AMAX) / largest
-        scaled = exact / scales[rows, None]
-        codes[rows] = (
-            scaled.round_() + 128 if code_type == INT8 else scaled.to(torch.float8_e4m3fn).view(torch.uint8)
-        )
-    return LinearWeights(QuantizedWeight(codes, code_type, GroupValues((scales[:, None],))), linear.bias)
+    for exact, target in zip(source.split(block_rows), codes.split(block_rows), strict=True):
+        block_codes, block_scales = rounding(exact.float().reshape(-1, group))
+        target.view(-1, group).copy_(block_codes)
+        scales.append(block_scales)
+    return QuantizedWeight(codes, code_type, GroupValues((torch.cat(scales).view(len(source), -1),)))
+
+
+def _scales_for(groups: Tensor, largest_code: int) -> Tensor:
+    return groups.abs().amax(1, keepdim=True).clamp_min(MIN_AMAX) / largest_code
+
+
+def _round_to_int8(groups: Tensor) -> tuple[Tensor, Tensor]:
+    scales = _scales_for(groups, 127)
+    return (groups / scales).round_().add_(128), scales
+
+
+def _round_to_fp8(groups: Tensor) -> tuple[Tensor, Tensor]:
+    scales = _scales_for(groups, 448)
+    return (groups / scales).to(torch.float8_e4m3fn).view(torch.uint8), scales
+
+
+def _round_to_int4(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """Try two grids, fit each one's scale by least squares, and keep the one with the smaller error.
+
+    A scale's sign puts the group's largest value on the side that has eight codes.
+    """
+    values = groups.T.contiguous()  # sums down the columns are several times faster than along short rows
+    lowest, highest = values.amin(0), values.amax(0)
+    extreme = torch.where(highest > -lowest, highest, lowest)
+    extreme = extreme.masked_fill(extreme.abs() < MIN_AMAX, MIN_AMAX)
+    units = values / extreme
+    best_gain, best_scale = torch.zeros_like(extreme), torch.zeros_like(extreme)
+    for extreme_code in _EXTREME_CODES:
+        codes = (units * extreme_code).round_().clamp_(-8, 7)
+        correlation = (codes * units).sum(0)
+        scale = correlation / codes.square_().sum(0)
+        gain = scale * correlation  # how much of the sum of squares this grid explains
+        is_better = gain > best_gain
+        best_gain, best_scale = gain.where(is_better, best_gain), scale.where(is_better, best_scale)
+    scales = (best_scale * extreme).half()[:, None]
+    codes = (groups / scales.float()).nan_to_num_(0).round_().clamp_(-8, 7)
+    return codes.add_(8), scales

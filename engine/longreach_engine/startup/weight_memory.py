@@ -5,7 +5,7 @@ import re
 
 from longreach_engine.config import ModelShape
 from longreach_engine.model.config import ModelConfig, QuantizationScheme
-from longreach_engine.model.weights import EMBEDDING, QuantizedSize
+from longreach_engine.model.weights import EMBEDDING, HEAD, QuantizedSize
 
 logger = logging.getLogger(__name__)
 
@@ -43,10 +43,11 @@ def weight_bytes(
     """`shape` is one rank's, and `quantized` has the whole matrices, which the `ranks` share."""
 
     def size_as_floats(name: str) -> float:
+        head_size = max(weight_size, 1)
         if "embed_tokens" not in name:
-            return weight_size
+            return head_size if name == HEAD else weight_size
         has_own_head = name == EMBEDDING and shape.tied and weight_size != dtype_size
-        return dtype_size + weight_size * has_own_head
+        return dtype_size + head_size * has_own_head
 
     saved = sum(size.params * size_as_floats(name) - size.bytes for name, size in quantized.items())
     return int(shape.weight_bytes(dtype_size, weight_size) - saved / ranks)

@@ -11,7 +11,7 @@ from longreach_engine.errors import StartupError
 from longreach_engine.kernels.interface import Activations, LinearWeights, TokenIds
 from longreach_engine.kernels.quantized_weight import Matrix
 from longreach_engine.model.loader import WeightLoader
-from longreach_engine.model.quantization import quantize
+from longreach_engine.model.quantization import quantize_head
 from longreach_engine.model.weights import EMBEDDING, FINAL_NORM, HEAD
 from longreach_engine.system.process_groups import ProcessGroup
 
@@ -76,7 +76,7 @@ def load_embedding_and_head(
     embedding = head = loader.weights.take_matrix(EMBEDDING, *size)[shard]
     if not shape.tied or HEAD in loader.weights:
         head = loader.weights.take_matrix(HEAD, *size)[shard]
-    own_head = quantize(LinearWeights(head), loader.quantization)
+    own_head = quantize_head(LinearWeights(head), loader.quantization)
     ops = loader.kernels.vocabulary(
         embedding,
         None if _are_equal(own_head.weight, embedding) else own_head,

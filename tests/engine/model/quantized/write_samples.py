@@ -90,7 +90,9 @@ def llm_compressor():
         loaded = AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32, quantization_config=settings)
         unpacked = {key: each.float() for key, each in loaded.state_dict().items()}
         stored = load_file(Path(out, "model.safetensors"))
-        for key in [key for key in unpacked if f"{key}_global_scale" in stored]:  # or else it rounds to bfloat16
+        for key in [
+            key for key in unpacked if f"{key}_global_scale" in stored
+        ]:  # or else it rounds to bfloat16
             values = unpack_fp4_from_uint8(stored[f"{key}_packed"], *unpacked[key].shape).float()
             scales, global_scale = stored[f"{key}_scale"].float(), stored[f"{key}_global_scale"]
             unpacked[key] = dequantize(values, scales, args=schemes[0].weights, global_scale=global_scale)
@@ -109,7 +111,9 @@ def gptqmodel():
     }
     for name, settings in recipes.items():
         source, out = original(torch.float16), tempfile.mkdtemp()
-        model = GPTQModel.load(str(source), QuantizeConfig(**settings, offload_to_disk=False), dtype=torch.float16)
+        model = GPTQModel.load(
+            str(source), QuantizeConfig(**settings, offload_to_disk=False), dtype=torch.float16
+        )
         model.quantize([{"input_ids": row, "attention_mask": torch.ones_like(row)} for row in CALIBRATION])
         model.save(out)
         unpacked = {}
@@ -134,7 +138,9 @@ def auto_awq():
         layer.weight.data, scales, zeros = quantizer.pseudo_quantize_tensor(layer.weight.data)
         packed = WQLinear_GEMM.from_linear(layer, 4, 32, False, scales.T.contiguous(), zeros.T.contiguous())
         model.set_submodule(key, packed)
-        unpacked[f"{key}.weight"] = dequantize_gemm(packed.qweight, packed.qzeros, packed.scales.float(), 4, 32).T
+        unpacked[f"{key}.weight"] = dequantize_gemm(
+            packed.qweight, packed.qzeros, packed.scales.float(), 4, 32
+        ).T
     settings = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True, "version": "gemm"}
     model.config.quantization_config = settings
     model.save_pretrained(out)
@@ -150,7 +156,9 @@ def auto_round():
         tool = AutoRound(str(source), bits=4, group_size=32, sym=symmetric, iters=0, disable_opt_rtn=True)
         tool.quantize_and_save(out, format="auto_round")
         saved = next(Path(out).rglob("config.json")).parent
-        loaded = AutoModelForCausalLM.from_pretrained(saved, quantization_config=AutoRoundConfig(backend="torch"))
+        loaded = AutoModelForCausalLM.from_pretrained(
+            saved, quantization_config=AutoRoundConfig(backend="torch")
+        )
         unpacked = {}
         for key, layer in loaded.named_modules():
             if hasattr(layer, "qweight"):
@@ -164,7 +172,10 @@ def modelopt():
     from modelopt.torch.export import export_hf_checkpoint
     from modelopt.torch.quantization.qtensor import NVFP4QTensor
 
-    for name, recipe in {"fp8": quantization.FP8_DEFAULT_CFG, "nvfp4": quantization.NVFP4_DEFAULT_CFG}.items():
+    for name, recipe in {
+        "fp8": quantization.FP8_DEFAULT_CFG,
+        "nvfp4": quantization.NVFP4_DEFAULT_CFG,
+    }.items():
         model, out = AutoModelForCausalLM.from_pretrained(original(torch.bfloat16)), tempfile.mkdtemp()
         quantization.quantize(model, recipe, lambda model: model(CALIBRATION))
         export_hf_checkpoint(model, export_dir=out)
