@@ -134,6 +134,18 @@ class QuantizedWeight:
             offsets=join(offsets) if offsets else None,
         )
 
+    def copy_to(self, device: torch.device) -> "QuantizedWeight":
+        """A copy that shares no memory with a checkpoint's file."""
+
+        def copy(tensor: Tensor) -> Tensor:
+            return tensor.to(device, copy=True, memory_format=torch.contiguous_format)
+
+        def copy_levels(values: GroupValues) -> GroupValues:
+            return GroupValues(tuple(map(copy, values.levels)))
+
+        offsets = self.offsets and copy_levels(self.offsets)
+        return replace(self, codes=copy(self.codes), scales=copy_levels(self.scales), offsets=offsets)
+
     def tensors(self) -> list[Tensor]:
         order = [] if self.input_order is None else [self.input_order]
         return [self.codes, *self.scales.levels, *(self.offsets.levels if self.offsets else ()), *order]

@@ -176,10 +176,10 @@ def test_nemotron_is_read_under_its_makers_tensor_names(tmp_path):
 
 
 @pytest.mark.parametrize("model_type", ["gpt_oss", "qwen3_5"])
-def test_a_quantized_checkpoint_is_refused_briefly_by_its_method(tmp_path, model_type):
-    quantization = {"modules_to_not_convert": ["lm_head"] * 1000, "quant_method": "mxfp4"}
+def test_an_unknown_quantization_is_refused_briefly_by_its_method(tmp_path, model_type):
+    quantization = {"modules_to_not_convert": ["lm_head"] * 1000, "quant_method": "bitsandbytes"}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
     edit_config(tmp_path, quantization_config=quantization)
-    with pytest.raises(StartupError, match="quantization_config for mxfp4") as refusal:
+    with pytest.raises(StartupError, match="quantization_config for bitsandbytes") as refusal:
         Driver.load(tmp_path)
     assert "lm_head" not in str(refusal.value)

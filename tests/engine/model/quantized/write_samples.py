@@ -51,16 +51,25 @@ def keep(name, saved, unpacked):
 
 
 def llm_compressor():
+    from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
     from compressed_tensors.quantization import dequantize, preset_name_to_scheme
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import QuantizationModifier
-    from transformers import CompressedTensorsConfig
 
     def scheme(preset, target="Linear", **changes):
         chosen = preset_name_to_scheme(preset, [target])
         chosen.weights = chosen.weights.model_copy(update=changes)
         return chosen
+
+    def unpack(parts, own):
+        if "weight_global_scale" not in parts:
+            return BaseCompressor.get_value_from_registry(own.format).decompress(parts, own)["weight"]
+        packed = parts["weight_packed"]  # NVFP4, which `decompress` would round to bfloat16
+        values = unpack_fp4_from_uint8(packed, len(packed), 2 * packed.shape[1]).float()
+        return dequantize(
+            values, parts["weight_scale"], args=own.weights, global_scale=parts["weight_global_scale"]
+        )
 
     recipes = {
         "w4a16": [scheme("W4A16", group_size=32)],
@@ -86,16 +95,15 @@ def llm_compressor():
         batches = torch.utils.data.DataLoader([{"input_ids": row} for row in CALIBRATION])
         oneshot(model=model, recipe=recipe, dataset=batches, processor=AutoTokenizer.from_pretrained(source))
         model.save_pretrained(out, save_compressed=True)
-        settings = CompressedTensorsConfig(run_compressed=False)
-        loaded = AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32, quantization_config=settings)
-        unpacked = {key: each.float() for key, each in loaded.state_dict().items()}
-        stored = load_file(Path(out, "model.safetensors"))
-        for key in [
-            key for key in unpacked if f"{key}_global_scale" in stored
-        ]:  # or else it rounds to bfloat16
-            values = unpack_fp4_from_uint8(stored[f"{key}_packed"], *unpacked[key].shape).float()
-            scales, global_scale = stored[f"{key}_scale"].float(), stored[f"{key}_global_scale"]
-            unpacked[key] = dequantize(values, scales, args=schemes[0].weights, global_scale=global_scale)
+        stored, unpacked = load_file(Path(out, "model.safetensors")), {}
+        for key, layer in model.named_modules():
+            if own := getattr(layer, "quantization_scheme", None):
+                parts = {
+                    part.removeprefix(f"{key}."): each.float() if each.is_floating_point() else each
+                    for part, each in stored.items()
+                    if part.startswith(f"{key}.")
+                }
+                unpacked[f"{key}.weight"] = unpack(parts, own).float()
         keep(f"compressed-{name}", out, unpacked)
 
 

@@ -29,7 +29,7 @@ class Parts:
 
     def __getitem__(self, role: str) -> FileTensor:
         if role not in self.tensors:
-            raise StartupError(f"The checkpoint lacks the {role} of {self.name}. Download or copy it again.")
+            raise self.lacks(role)
         return self.tensors[role]
 
     def shape(self, role: str, dimensions: int = 2) -> tuple[int, ...]:
@@ -46,6 +46,9 @@ class Parts:
             raise self.mismatch(role)
         check_tensor(stored.name, tensor, stored.path)
         return tensor
+
+    def lacks(self, role: str) -> StartupError:
+        return StartupError(f"The checkpoint lacks the {role} of {self.name}. Download or copy it again.")
 
     def mismatch(self, role: str) -> StartupError:
         stored = self[role]

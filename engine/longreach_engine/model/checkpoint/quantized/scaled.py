@@ -42,6 +42,8 @@ def read_scaled(parts: Parts) -> QuantizedWeight:
         if (factor := parts.read(role).float()).numel() != 1:
             raise parts.mismatch(role)
         scales.append((factor if role == "scale_2" else 1 / factor).reshape(1, 1).repeat(outputs, 1))
+    if code_type == FP4 and grid.dtype == torch.float8_e4m3fn and len(scales) == 1:
+        raise parts.lacks("global_scale")
     zero_points = _read_zero_points(parts, code_type, grid)[rows] if "zero_point" in parts else None
     return assemble(codes, code_type, parts.group_ids("scale", inputs, grid.shape[1]), scales, zero_points)
 
