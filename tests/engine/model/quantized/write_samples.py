@@ -115,7 +115,7 @@ def gptqmodel():
         "act-order": {"bits": 4, "group_size": 32, "sym": False, "desc_act": True, "act_group_aware": False},
         "3bit": {"bits": 3, "group_size": 32, "sym": False},
         "8bit-short-group": {"bits": 8, "group_size": 64, "sym": False},
-        "2bit-v2": {"bits": 2, "group_size": -1, "sym": False, "format": "gptq_v2"},
+        "2bit-v2": {"bits": 2, "group_size": -1, "sym": False, "format": "gptq_v2", "act_group_aware": False},
     }
     for name, settings in recipes.items():
         source, out = original(torch.float16), tempfile.mkdtemp()
