@@ -86,13 +86,14 @@ def test_an_output_of_zeros_stays_zero(quantization):
     assert not linear.weight.dequantize().any()
 
 
-def test_quantized_weights_have_a_cache_of_their_own(tiny, tmp_path):
+@pytest.mark.parametrize("settings", [("none", "int8", "int4", "none"), ("int4", "int8", "none", "int4")])
+def test_quantized_weights_have_a_cache_of_their_own(tiny, tmp_path, settings):
     hits = []
-    for quantization in ("none", "int8", "int4", "none", "int4"):
+    for quantization in settings:
         driver = Driver.load(tiny, quantize=quantization, cache_dir=str(tmp_path))
         hits.append(driver.run(token_ids(70))[0].cached_tokens)
         driver.core.cache.lower.flush(10)
-    assert hits == [0, 0, 0, 64, 64]
+    assert hits == [0, 0, 0, 64]
 
 
 def test_fp8_is_refused_on_a_cpu(tiny):

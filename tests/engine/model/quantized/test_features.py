@@ -1,6 +1,5 @@
 """Quantized checkpoints with adapters, the disk cache and the sizing of memory."""
 
-
 import pytest
 import torch
 from transformers import AutoConfig

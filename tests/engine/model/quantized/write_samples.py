@@ -1,7 +1,7 @@
 """Writes `samples/`: one tiny model, as each format's own tool quantizes and saves it.
 
-Beside each is `expected.safetensors`: the logprobs that transformers gives on the weights as that tool unpacks
-them, and a few rows of those weights. Nothing of Longreach's runs here. Each tool needs its own packages:
+Beside each is `expected.safetensors`: the logprobs that transformers gives on the weights as that tool
+unpacks them, and a few rows of those. Nothing of Longreach's runs here. Each tool needs its own packages:
 
     PYTHONPATH=tests python tests/engine/model/quantized/write_samples.py llm_compressor gptqmodel ...
 """

@@ -14,6 +14,7 @@ from longreach_engine.kernels.quantized_weight import QuantizedWeight
 from longreach_engine.model.checkpoint.quantized.parts import (
     Parts,
     assemble,
+    centered,
     integer_type,
     unpack_bits,
     words_for,
@@ -42,7 +43,7 @@ def read_gptq(parts: Parts) -> QuantizedWeight:
         zeros = (_unpack_v1_zeros if is_first_version else unpack_bits)(packed_zeros, bits, outputs).T
     if not (scales := parts.read("scales")).is_floating_point():
         raise parts.mismatch("scales")
-    zero_points = (zeros - 2 ** (bits - 1)).view(torch.int8)
+    zero_points = centered(zeros, bits)
     return assemble(
         codes, integer_type(bits), parts.group_ids("scales", inputs, groups), [scales.T], zero_points
     )
@@ -65,5 +66,5 @@ def _unpack_awq(packed: Tensor) -> Tensor:
 def _unpack_v1_zeros(packed: Tensor, bits: int, count: int) -> Tensor:
     """The first version stores each less one. GPTQModel subtracts from whole words, so a 0 borrows."""
     if 32 % bits:
-        return unpack_bits(packed, bits, count) + 1 & 2**bits - 1
+        return unpack_bits(packed, bits, count).add_(1).bitwise_and_(2**bits - 1)
     return unpack_bits(packed + sum(1 << shift for shift in range(0, 32, bits)), bits, count)

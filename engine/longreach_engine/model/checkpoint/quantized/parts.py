@@ -105,6 +105,11 @@ def integer_type(bits: int) -> CodeType:
     return CodeType.integers(bits, 2 ** (bits - 1))
 
 
+def centered(codes: Tensor, bits: int) -> Tensor:
+    """The values of codes of `integer_type(bits)`, in int8."""
+    return (codes - (1 << bits - 1)).view(torch.int8)
+
+
 def assemble(
     codes: Tensor,
     code_type: CodeType,

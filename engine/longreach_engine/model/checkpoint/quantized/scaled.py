@@ -15,6 +15,7 @@ from longreach_engine.kernels.quantized_weight import FP4, FP8, INT8, CodeType, 
 from longreach_engine.model.checkpoint.quantized.parts import (
     Parts,
     assemble,
+    centered,
     integer_type,
     unpack_bits,
     words_for,
@@ -80,7 +81,7 @@ def _read_zero_points(parts: Parts, code_type: CodeType, grid: Tensor) -> Tensor
     """In int8, and the shape of `grid`."""
     stored, bits = parts.read("zero_point"), code_type.bits
     if stored.dtype == torch.int32 and stored.shape == (words_for(len(grid), bits), grid.shape[1]):
-        return (unpack_bits(stored.T, bits, len(grid)).T - 2 ** (bits - 1)).view(torch.int8)
+        return centered(unpack_bits(stored.T, bits, len(grid)).T, bits)
     if stored.dtype == torch.int8 and stored.numel() == grid.numel():
         return stored.reshape(grid.shape)
     if stored.float().any():  # some writers save zeros for a symmetric format, in any type

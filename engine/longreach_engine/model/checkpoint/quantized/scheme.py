@@ -11,7 +11,7 @@ from longreach_engine.system.jsonfile import read_json
 
 MODELOPT_CONFIG = "hf_quant_config.json"  # earlier releases of ModelOpt wrote their settings only here
 
-_OFF = (None, False, {}, [])
+_OFF: tuple[object, ...] = (None, False, {}, [])
 _COMPRESSED_FORMATS = (
     *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
     *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
