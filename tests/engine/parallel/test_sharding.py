@@ -20,7 +20,8 @@ from support.models import (
 from support.threaded_ranks import threaded_ranks
 
 
-@pytest.mark.parametrize("backend", ["reference", pytest.param("numba", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["reference", "numba"])
 @pytest.mark.parametrize("family", EACH_FAMILY)
 def test_each_family_matches_on_two_by_two_ranks_or_on_two_tensor_ranks(tmp_path, family, backend):
     settings, tolerance = BACKENDS[backend]
@@ -33,6 +34,7 @@ def test_each_family_matches_on_two_by_two_ranks_or_on_two_tensor_ranks(tmp_path
             assert_matches_transformers(folder, prompt, outputs, tolerance=tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [{"rope": rule} for rule in ("grouped", "dynamic-yarn", "ntk", "yarn", "linear", "none")]
