@@ -49,7 +49,8 @@ def write_unpacked(quantized, folder):
 
 def pack_nibbles(values):
     """Eight to an int32, along the last axis."""
-    return (values[..., ::2] | values[..., 1::2] << 4).to(torch.uint8).contiguous().view(torch.int32)
+    pairs = (values[:, ::2] | values[:, 1::2] << 4).to(torch.uint8)
+    return pairs.flatten().view(torch.int32).view(len(values), -1)
 
 
 def write_gptq(model, folder, act_order=False, skip="\0"):

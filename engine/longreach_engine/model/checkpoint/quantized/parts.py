@@ -85,7 +85,7 @@ def _is_scattered(group_ids: Tensor) -> bool:
 
 def unpack_bits(packed: Tensor, bits: int, count: int) -> Tensor:
     """The first `count` values of each row, which is a stream of bits with the lowest first."""
-    data = packed.contiguous().view(torch.uint8)
+    data = packed.contiguous().flatten().view(torch.uint8).view(len(packed), -1)
     if 8 % bits == 0:
         fields = [data >> shift & 2**bits - 1 for shift in range(0, 8, bits)]
     else:  # eight values fill `bits` bytes, and each lies within two of them
