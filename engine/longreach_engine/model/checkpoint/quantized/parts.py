@@ -29,7 +29,7 @@ class Parts:
 
     def __getitem__(self, role: str) -> FileTensor:
         if role not in self.tensors:
-            raise StartupError(f"The checkpoint lacks the {role} of {self.name}. Download or copy it again.")
+            raise self.lacks(role)
         return self.tensors[role]
 
     def shape(self, role: str, dimensions: int = 2) -> tuple[int, ...]:
@@ -46,6 +46,9 @@ class Parts:
             raise self.mismatch(role)
         check_tensor(stored.name, tensor, stored.path)
         return tensor
+
+    def lacks(self, role: str) -> StartupError:
+        return StartupError(f"The checkpoint lacks the {role} of {self.name}. Download or copy it again.")
 
     def mismatch(self, role: str) -> StartupError:
         stored = self[role]
@@ -82,7 +85,7 @@ def _is_scattered(group_ids: Tensor) -> bool:
 
 def unpack_bits(packed: Tensor, bits: int, count: int) -> Tensor:
     """The first `count` values of each row, which is a stream of bits with the lowest first."""
-    data = packed.contiguous().view(torch.uint8)
+    data = packed.contiguous().flatten().view(torch.uint8).view(len(packed), -1)
     if 8 % bits == 0:
         fields = [data >> shift & 2**bits - 1 for shift in range(0, 8, bits)]
     else:  # eight values fill `bits` bytes, and each lies within two of them
@@ -100,6 +103,11 @@ def words_for(count: int, bits: int) -> int:
 
 def integer_type(bits: int) -> CodeType:
     return CodeType.integers(bits, 2 ** (bits - 1))
+
+
+def centered(codes: Tensor, bits: int) -> Tensor:
+    """The values of codes of `integer_type(bits)`, in int8."""
+    return (codes - (1 << bits - 1)).view(torch.int8)
 
 
 def assemble(
