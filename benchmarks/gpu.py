@@ -222,7 +222,7 @@ def free_gpu_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def round_to_8_bits(rows: torch.Tensor, quantization: Quantization) -> torch.Tensor:
+def round_rows(rows: torch.Tensor, quantization: Quantization) -> torch.Tensor:
     rounded = quantize(LinearWeights(rows.flatten(0, -2)), quantization)
     return as_floats(rounded.weight).to(rows.dtype).view_as(rows)
 
@@ -230,7 +230,7 @@ def round_to_8_bits(rows: torch.Tensor, quantization: Quantization) -> torch.Ten
 def transformers_logprobs(
     model: PreTrainedModel, prompt: list[int], outputs: list[Output], dtype: str, quantization: Quantization
 ) -> torch.Tensor:
-    """[tokens of the reply, vocabulary]. Quantization rounds each linear layer's weights and inputs."""
+    """[tokens of the reply, vocabulary]. Quantization rounds weights, and at 8 bits their inputs too."""
     config = deepcopy(model.config)
     ntk_exponent = config.head_dim / (config.head_dim - 2)
     config.rope_parameters["rope_theta"] *= outputs[0].rope_scale ** ntk_exponent
@@ -238,8 +238,12 @@ def transformers_logprobs(
     oracle.load_state_dict(model.state_dict())
     for module in oracle.modules():
         if quantization != "none" and isinstance(module, torch.nn.Linear):
-            module.weight.copy_(round_to_8_bits(module.weight, quantization))
-            module.register_forward_pre_hook(lambda _, inputs: round_to_8_bits(inputs[0], quantization))
+            own: Quantization = (
+                "int8" if quantization == "int4" and module is oracle.lm_head else quantization
+            )
+            module.weight.copy_(round_rows(module.weight, own))
+            if quantization != "int4":
+                module.register_forward_pre_hook(lambda _, inputs: round_rows(inputs[0], quantization))
     tokens = torch.tensor([prompt + [each.token for each in outputs[:-1]]], device=DEVICE)
     return oracle(tokens, logits_to_keep=len(outputs)).logits[0].float().log_softmax(1)
 
@@ -362,7 +366,7 @@ def quantized_section(quantization: Quantization, table: Table) -> None:
     engine = checked_engine(table, quantization, "int8")
     with table.row(f"TTFT of 4K, {quantization} weights and int8 KV") as report:
         report(f"{engine.run([random_prompt(4 * K)], 1).ttft * 1000:.0f} ms")
-    target = "4 s with sparse attention, 165 tok/s" if quantization == "fp8" else "165 tok/s"
+    target = {"fp8": "4 s with sparse attention, 165 tok/s", "int8": "165 tok/s"}.get(quantization, "")
     with table.row(f"TTFT and decode at 128K, {quantization} weights and int8 KV", target) as report:
         report(time_request(engine, random_prompt(128 * K)))
 
@@ -422,6 +426,7 @@ SECTIONS: dict[str, tuple[Callable[[Table], None], int]] = {
     "bf16": (bf16_section, 5),
     "fp8": (partial(quantized_section, "fp8"), 2),
     "int8": (partial(quantized_section, "int8"), 2),
+    "int4": (partial(quantized_section, "int4"), 2),
     "hybrid": (hybrid_section, 2),
     "transformers": (transformers_section, 1),
     "tensor-parallel": (tensor_parallel_section, 1),

@@ -35,8 +35,8 @@ def test_the_gpu_benchmark_runs_as_a_toy_with_no_network_fastapi_or_pydantic():
         text=True,
     )
     assert result.returncode == 0, result.stderr
-    assert len(result.stdout.splitlines()) == 28
-    assert result.stdout.count("Logprob error") == 5
+    assert len(result.stdout.splitlines()) == 32
+    assert result.stdout.count("Logprob error") == 6
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the toy needs Triton's interpreter")
@@ -64,7 +64,7 @@ def test_the_row_after_one_that_raises_still_runs(benchmark, capsys):
 
 
 def test_sections_that_hang_or_crash_are_reported_and_all_end_by_the_deadline(benchmark, monkeypatch, capsys):
-    clock, outcomes = [0], iter([None, -11, 1, benchmark.ROW_FAILED, 0, None])
+    clock, outcomes = [0], iter([None, -11, 1, benchmark.ROW_FAILED, 0, 0, None])
 
     def run(command, env, timeout):
         if (status := next(outcomes)) is None:

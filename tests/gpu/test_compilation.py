@@ -60,7 +60,7 @@ CASES = [
     Case(90, "bfloat16", 256, 8, "qwen3_5_moe_text", "dynamic-ntk", "auto", "none"),
     Case(89, "bfloat16", 128, 16, "nemotron_h", "none", "auto", "none"),
     Case(89, "bfloat16", 256, 8, "gemma4_text", "dynamic-ntk", "auto", "none"),
-    Case(80, "bfloat16", 64, 8, "gpt_oss", "none", "int8", "none"),
+    Case(80, "bfloat16", 64, 8, "gpt_oss", "none", "int8", "int4"),
 ]
 PUBLISHED_HEADS = {
     "qwen3_5_moe_text": {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
@@ -89,7 +89,6 @@ def test_kernels_compile_at_start_up_only_and_fit_shared_memory(compiled, case):
     assert compiled[case]["serving"] == []
     expected = {
         "_gemv",
-        "_skinny_gemm",
         "_rms_norm",
         "_activate_and_multiply",
         "_rotate_and_store",
@@ -102,7 +101,9 @@ def test_kernels_compile_at_start_up_only_and_fit_shared_memory(compiled, case):
     if case.family in ("qwen3_5_moe_text", "nemotron_h"):
         expected |= {"_convolve", "_scan_rows", "_gated_norm", *CHUNKED_RECURRENCE}
     if case.quantization != "none":
-        expected |= {"_quantize_rows", "_widen_rows"}
+        expected |= {"_skinny_gemm", "_widen_rows"}
+    if case.quantization in ("int8", "fp8"):
+        expected.add("_quantize_rows")
     if case.quantization == "int8":
         expected.add("_rescale")
     assert {kernel["name"] for kernel in kernels} == expected

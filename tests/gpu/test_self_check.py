@@ -12,7 +12,7 @@ from longreach_engine.execution.cuda_graphs import _CapturedDecoder
 from longreach_engine.execution.fast_paths import ALL_FAST_PATHS, FastPaths
 from longreach_engine.execution.gpu_backend import GPUBackend
 from longreach_engine.execution.gpu_runner import GPURunner
-from longreach_engine.kernels.gpu import paged_attention, sampling, w8a8
+from longreach_engine.kernels.gpu import device_matrix, paged_attention, sampling, w8a8
 from longreach_engine.kernels.gpu.backend import TritonKernels
 from longreach_engine.kernels.gpu.library_attention import AttentionLibrary, attention_ops
 from longreach_engine.kernels.gpu.skinny_gemm import SkinnyGEMM
@@ -20,6 +20,7 @@ from longreach_engine.kernels.gpu.split_k import SplitKPlan, Task
 from longreach_engine.kernels.pinned_pool import PinnedPool
 from longreach_engine.kernels.reference import TorchLayers
 from longreach_engine.model.checkpoint.config import read_model_config
+from longreach_engine.model.config import QuantizationScheme
 from longreach_engine.startup.backend import choose_backend
 from longreach_engine.startup.self_check import comparison, fallback
 from longreach_engine.startup.self_check.comparison import Comparison
@@ -182,6 +183,13 @@ def test_a_wrong_path_exceeds_even_the_tolerance_of_bfloat16_and_8_bits(folder, 
     fault(monkeypatch)
     found, allowed = comparison_for(folder, **{"kv_dtype": "int8"} | settings).measure(ALL_FAST_PATHS)
     assert found > allowed
+
+
+def test_a_quantized_checkpoint_has_the_quantized_kernels_checked(folder, monkeypatch):
+    wrap(monkeypatch, device_matrix, "_coding", lambda coding: (coding[0], coding[1] // 2))
+    model = replace(read_model_config(folder), quantization=QuantizationScheme("gptq", frozenset({4})))
+    with pytest.raises(StartupError, match="Logprobs differ"):
+        Comparison(config_for(folder), folder, tiny_config(model, model.shape)).check(ALL_FAST_PATHS)
 
 
 def test_a_wrong_sampler_is_noticed(folder, monkeypatch):

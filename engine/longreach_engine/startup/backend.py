@@ -20,13 +20,18 @@ def choose_backend(
     config: EngineConfig, shape: ModelShape, threads: int, fast_paths: FastPaths = ALL_FAST_PATHS
 ) -> Backend:
     device = choose_device(config)
-    has_fp8 = torch.cuda.get_device_capability() >= (8, 9) if device == "cuda" else config.kernels == "triton"
-    if config.quantize == "fp8" and not has_fp8:
+    if config.quantize == "fp8" and not has_fp8(config):
         raise StartupError("--quantize fp8 needs an Ada, Hopper or later GPU. Use --quantize int8.")
     if device == "cuda" or config.kernels == "triton":
         torch.set_num_threads(threads)
         return _triton_backend(config, shape, device, fast_paths)
     return _cpu_backend(config, shape, threads)
+
+
+def has_fp8(config: EngineConfig) -> bool:
+    if choose_device(config) == "cuda":
+        return torch.cuda.get_device_capability() >= (8, 9)
+    return config.kernels == "triton"
 
 
 def reference_backend(config: EngineConfig, shape: ModelShape, threads: int) -> Backend:

@@ -45,7 +45,6 @@ class _Sizes(NamedTuple):
     tile_keys: tl.constexpr
     num_shards: tl.constexpr
     num_tables: tl.constexpr
-    pairs: tl.constexpr
 
 
 class _QueryTile(NamedTuple):
@@ -100,9 +99,8 @@ def _attend_tile(
 ) -> _Softmax:  # fmt: skip
     """One step of the online softmax, over the tile of keys that begins at position `first_key`."""
     # A prefill tile widens each key once for many rows, and gains nothing from pairs.
-    PAIRS: tl.constexpr = (
-        kv.layer.k_scales is not None and sizes.tile_rows == 16 and sizes.head_size % 32 == 0 and sizes.pairs
-    )
+    SUITS_PAIRS: tl.constexpr = sizes.tile_rows == 16 and sizes.head_size % 32 == 0
+    PAIRS: tl.constexpr = SUITS_PAIRS and kv.layer.k_scales is not None
     PACKED: tl.constexpr = 2 if PAIRS else 1
     k_cache, v_cache = kv.layer.k_cache, kv.layer.v_cache
     if PAIRS:
@@ -271,7 +269,6 @@ class AttentionLaunch:
             tile_keys=tl.constexpr(tile.keys),
             num_shards=tl.constexpr(shard.step),
             num_tables=tl.constexpr(num_tables),
-            pairs=tl.constexpr(tile.pairs),
         )
 
     def run(

@@ -37,9 +37,10 @@ class TritonLinear:
             return self._skinny.gemv(x, self.norm, residual)
         if self.norm:
             x = rms_norm(self.norm, x, pdl=self.pdl)
-        if self.uses_skinny_gemm and 1 < len(x) <= MAX_ROWS:
+        is_quantized = self.matrix.data.dtype != x.dtype
+        if self.uses_skinny_gemm and is_quantized and 1 < len(x) <= MAX_ROWS:
             return self._skinny.gemm(x, residual)
-        if residual is not None and self.bias is None and self.matrix.data.dtype == x.dtype:
+        if residual is not None and self.bias is None and not is_quantized:
             return residual.addmm_(x, self.matrix.data.T)
         out = self._library_gemm(x)
         if self.activation:

@@ -23,7 +23,6 @@ class TileConfig:
     num_stages: int
     wave: int  # how many tasks the device runs at once, for each KV head
     pdl: bool = False  # see `dependent_launch.py`
-    pairs: bool = True
 
     def max_tasks(self, query_tiles: int) -> int:
         """The most tasks that split-K makes of that many query tiles: a few whole waves."""

@@ -15,7 +15,7 @@ from typing import NamedTuple, cast
 
 import torch
 
-from longreach_engine.config import DType, EngineConfig, ModelShape, pages_for
+from longreach_engine.config import DType, EngineConfig, ModelShape, Quantization, pages_for
 from longreach_engine.core import EngineCore
 from longreach_engine.errors import StartupError
 from longreach_engine.execution.backend import Backend
@@ -24,7 +24,7 @@ from longreach_engine.layout import kv_layout
 from longreach_engine.memory_path import AnyPath
 from longreach_engine.messages import MAX_LOGPROBS, Logprobs, Sampling
 from longreach_engine.model.config import ModelConfig
-from longreach_engine.startup.backend import choose_backend, reference_backend
+from longreach_engine.startup.backend import choose_backend, has_fp8, reference_backend
 from longreach_engine.startup.core import build_core
 from longreach_engine.startup.model import LoadedModel, build_model
 from longreach_engine.startup.self_check.tiny_model import RandomWeights
@@ -48,13 +48,12 @@ class Comparison:
         self._folder, self._model = folder, model
         self._offloads = bool(config.host_cache or config.cache_dir)
         layout = kv_layout(model.shape, torch.float32.itemsize, quantized=False)
-        span_pages = sum(group.pages for group in layout.attention) + (
-            layout.state.pages if layout.state else 0
-        )
-        pages = 4 * pages_for(LIMIT) * span_pages
+        state_pages = layout.state.pages if layout.state else 0
+        pages = 4 * pages_for(LIMIT) * (state_pages + sum(group.pages for group in layout.attention))
         self._config = replace(
             config,
             adapter=None,
+            quantize=_stand_in_format(config, model),
             speculation="none",
             context_parallel=1,
             tensor_parallel=1,
@@ -111,6 +110,15 @@ class Comparison:
         model = build_model(config, SINGLE_RANK, self._folder, lambda *_: weights, self._model, make_backend)
         core = replace(build_core(config, model), runner=model.runner)  # with no isolation to hide an error
         return core, model
+
+
+def _stand_in_format(config: EngineConfig, model: ModelConfig) -> Quantization:
+    """A quantized checkpoint's weights are not here yet, so the tiny model takes our nearest format."""
+    if not model.quantization:
+        return config.quantize
+    if min(model.quantization.bits) < 8:
+        return "int4"
+    return "fp8" if has_fp8(config) else "int8"
 
 
 def _distance(first: Logprobs, second: Logprobs) -> float:
