@@ -21,14 +21,13 @@ FROM server AS gpu
 # GKE mounts the driver here, and does not run ldconfig. Triton also looks for libcuda in LD_LIBRARY_PATH.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 # Triton compiles a small C launcher for each kernel. PyPI's torch brings Triton and CUDA's libraries.
-RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev libgomp1 && rm -rf /var/lib/apt/lists/*
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 RUN pip install torch
 COPY . /opt/source
 RUN pip install /opt/source
 USER 10001
 
 FROM server AS cpu
-RUN apt-get update && apt-get install -y --no-install-recommends libgomp1 && rm -rf /var/lib/apt/lists/*
 # torch alone comes from the index of builds without CUDA.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install --no-deps --index-url "$TORCH_INDEX" torch

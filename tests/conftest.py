@@ -3,7 +3,7 @@ import runpy
 import sys
 from pathlib import Path
 
-os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # test files run side by side, so no thread may spin
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # test files run side by side, so torch must not spin
 
 import pytest
 import torch

@@ -74,7 +74,7 @@ def test_sigterm_lets_open_requests_finish(tiny):
 
 
 def test_the_threading_that_we_ship_batches_requests_without_changing_them(tiny):
-    """Every other test asks idle threads to sleep, since test files run side by side."""
+    """Every other test asks torch's idle threads to sleep, since test files run side by side."""
     env = {name: value for name, value in os.environ.items() if name != "OMP_WAIT_POLICY"}
     prompts = [token_ids(size, seed=size) for size in (5, 70, 130, 250)]
     with serving(tiny, env=env) as server, ThreadPoolExecutor(len(prompts)) as pool:
