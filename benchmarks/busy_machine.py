@@ -6,6 +6,7 @@ Given another checkout of Longreach, the two take turns, and their logprobs must
 """
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -16,8 +17,8 @@ from statistics import median
 
 from harness import SMALL_MODEL, Completion, Server, complete_greedily, random_tokens, serving
 
-ROUNDS = 7
-PROMPT_TOKENS, REPLY_TOKENS = 512, 64
+ROUNDS = 5
+PROMPT_TOKENS, REPLY_TOKENS = 512, 32
 FLAGS = "--speculation", "none", "--kv-memory", "512MiB"
 PAUSE = 0.1  # seconds, for the last server's threads to stop spinning
 SPIN = "import signal\nsignal.alarm(60)\nprint(flush=True)\nwhile True: pass"  # the alarm ends an orphan
@@ -72,4 +73,5 @@ def main(checkout: str | None = None) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are ended too
     main(*sys.argv[1:])

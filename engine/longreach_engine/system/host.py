@@ -1,4 +1,4 @@
-"""The host's memory and cores, within a container's limits, and the allocator's settings."""
+"""The host's memory and cores, within a container's limits, and the settings of malloc and OpenMP."""
 
 import ctypes
 import math
@@ -55,6 +55,15 @@ def usable_cores(root: Path = Path("/")) -> int:
         if quota and quota[0].isdigit():
             cores = min(cores, max(1, math.floor(int(quota[0]) / int(quota[1]))))
     return cores
+
+
+def shorten_openmp_spinning() -> None:
+    """Unless the user has chosen otherwise. It takes effect only if torch is not yet imported.
+
+    By default torch's threads spin for milliseconds at each barrier, on the core that a late one needs.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 
 def keep_freed_memory(max_block_bytes: int | None = None) -> None:

@@ -40,6 +40,7 @@ def serve(config: EngineConfig) -> None:
 if __name__ == "__main__":
     ignore_stop_signals()
     host.keep_freed_memory(host.STEP_BLOCK_BYTES)
+    host.shorten_openmp_spinning()
     try:
         serve(EngineConfig(**json.loads(sys.argv[1])))
     except StartupError as error:

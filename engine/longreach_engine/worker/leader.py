@@ -84,5 +84,6 @@ def serve(client: socket.socket) -> None:
 if __name__ == "__main__":
     ignore_stop_signals()
     host.keep_freed_memory(host.STEP_BLOCK_BYTES)
+    host.shorten_openmp_spinning()
     with suppress(ConnectionError):
         serve(socket.socket(fileno=int(sys.argv[1])))

@@ -1,4 +1,4 @@
-"""Atomics on int64 words, and the C library's semaphores and clock, for Numba functions.
+"""Atomics on int64 words, and the C library's semaphores, clock and scheduling, for Numba functions.
 
 Every atomic acquires and releases, so that what is written before it is seen after it, on Arm as on x86.
 """
@@ -15,6 +15,7 @@ from longreach_engine.kernels.cpu.vectors import _ANY_POINTER, _define
 
 SEMAPHORE_WORDS = 4  # the size of a `sem_t`
 I64 = ir.IntType(64)
+_AFFINITY_PARAMETERS = types.int32, types.int64, _ANY_POINTER  # thread or 0, the mask's bytes, the mask
 
 
 def _c_function(name: str) -> Callable[..., ir.Value]:
@@ -51,6 +52,9 @@ exchange = _define(_exchange, types.int64, _ANY_POINTER, types.int64)  # returns
 compare_and_swap = _define(_compare_and_swap, types.boolean, _ANY_POINTER, types.int64, types.int64)
 pause = _define(isa.pause, types.void)
 monotonic_ns = _define(_monotonic_ns, types.int64)
+sched_getcpu = _define(_c_function("sched_getcpu"), types.int32)  # -1 if it is not known
+sched_getaffinity = _define(_c_function("sched_getaffinity"), types.int32, *_AFFINITY_PARAMETERS)
+sched_setaffinity = _define(_c_function("sched_setaffinity"), types.int32, *_AFFINITY_PARAMETERS)
 sched_yield = _define(_c_function("sched_yield"), types.int32)
 sem_post = _define(_c_function("sem_post"), types.int32, _ANY_POINTER)
 sem_wait = _define(_c_function("sem_wait"), types.int32, _ANY_POINTER)  # not 0 if a signal interrupts it

@@ -35,11 +35,14 @@ from longreach_engine.kernels.cpu.synchronization import (
     exchange,
     monotonic_ns,
     pause,
+    sched_getaffinity,
+    sched_getcpu,
+    sched_setaffinity,
     sched_yield,
     sem_post,
     sem_wait,
 )
-from longreach_engine.kernels.cpu.vectors import Pointer
+from longreach_engine.kernels.cpu.vectors import Pointer, stack_array
 
 MAX_THREADS = 1024
 _SPIN_NS = 200_000  # how long a thread waits before it sleeps: longer than the gap between two kernels
@@ -50,9 +53,11 @@ LOOP_BODY = ir.FunctionType(ir.VoidType(), [I64, I64, I64])  # (closure's addres
 # The pool is [MAX_THREADS][_ROW_WORDS] of int64. Row 0 is a header, and row i is worker i's mailbox.
 _ROW_WORDS = 16
 _IN_USE, _THREADS = range(2)
-_STATE, _BODY, _CLOSURE, _FIRST, _STOP, _EXIT = range(6)
+_STATE, _BODY, _CLOSURE, _FIRST, _STOP, _CALLER_CPU, _EXIT = range(7)
 _WORKER_SEMAPHORE, _CALLER_SEMAPHORE = 8, 8 + SEMAPHORE_WORDS
 _IDLE, _ASLEEP, _OFFERED, _RUNNING, _AWAITED = range(5)
+
+_MASK_WORDS = 16  # the size of a `cpu_set_t`
 
 _SYMBOL = "longreach_thread_pool"  # kernels link to the pool by name, since a cached one can hold no address
 
@@ -105,9 +110,10 @@ def run_loop(body: int, closure: int, count: int, min_parallel: int) -> None:
     if count < min_parallel or shares < 2 or not compare_and_swap(pool + _IN_USE, 0, 1):
         _call(body, closure, 0, count)
         return
+    cpu = sched_getcpu()
     for share in range(1, shares):
         mailbox = pool + share * _ROW_WORDS
-        mailbox[_BODY], mailbox[_CLOSURE] = body, closure
+        mailbox[_BODY], mailbox[_CLOSURE], mailbox[_CALLER_CPU] = body, closure, cpu
         mailbox[_FIRST], mailbox[_STOP] = share * count // shares, (share + 1) * count // shares
         if exchange(mailbox + _STATE, _OFFERED) == _ASLEEP:
             sem_post(mailbox + _WORKER_SEMAPHORE)
@@ -121,12 +127,28 @@ def run_loop(body: int, closure: int, count: int, min_parallel: int) -> None:
     exchange(pool + _IN_USE, 0)
 
 
+@routine
+def _leave_cpu(cpu: int) -> None:
+    """Move this thread to another CPU, if it may use one, by narrowing its affinity for a moment.
+
+    When no core is idle, Linux tends to wake a worker on the caller's, where it only takes the caller's time.
+    """
+    mask = stack_array(_MASK_WORDS, np.int64)
+    if cpu >= 0 and sched_getaffinity(0, 8 * _MASK_WORDS, mask) == 0:
+        allowed = mask[cpu // 64]
+        for word in (allowed & ~(1 << cpu % 64), allowed):
+            mask[cpu // 64] = word
+            sched_setaffinity(0, 8 * _MASK_WORDS, mask)
+
+
 @kernel
 def _work(worker: int) -> None:
     mailbox = _pool() + worker * _ROW_WORDS
     state = mailbox + _STATE
     idle_since = turn_began = monotonic_ns()
     while not atomic_load(mailbox + _EXIT):
+        if (cpu := sched_getcpu()) == atomic_load(mailbox + _CALLER_CPU):
+            _leave_cpu(cpu)
         if atomic_load(state) == _OFFERED and compare_and_swap(state, _OFFERED, _RUNNING):
             _run_share(mailbox)
             if exchange(state, _IDLE) == _AWAITED:

@@ -112,6 +112,21 @@ def test_an_idle_worker_sleeps_even_after_a_signal():
     signal.signal(signal.SIGUSR1, previous)
 
 
+def test_a_worker_that_steps_off_the_callers_cpu_keeps_its_affinity():
+    worker = next(thread for thread in threading.enumerate() if thread.name == "kernels-1")
+    allowed = os.sched_getaffinity(0)
+    try:
+        os.sched_setaffinity(0, {min(allowed)})
+        for cpus in ({min(allowed)}, allowed):  # with nowhere to go, and then from the caller's CPU
+            os.sched_setaffinity(worker.native_id, cpus)
+            assert runs_on_two_threads()
+            time.sleep(0.2)
+            assert os.sched_getaffinity(worker.native_id) == cpus
+    finally:
+        os.sched_setaffinity(0, allowed)
+        os.sched_setaffinity(worker.native_id, allowed)
+
+
 @pytest.mark.parametrize("bad_index", [0, 7])
 def test_an_exception_reaches_the_caller_and_the_pool_still_works(bad_index):
     with pytest.raises(RuntimeError, match="_fail_at raised"):
@@ -124,6 +139,23 @@ def test_torch_gets_no_threads_that_could_stall_the_sampler():
     NumbaKernels(ModelShape(1, 64, 64, 1, 1, 64, 1, True), threads=2)
     with ThreadPoolExecutor(1) as other_thread:
         assert torch.get_num_threads() == other_thread.submit(torch.get_num_threads).result() == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "spins"), [({}, 1000), ({"GOMP_SPINCOUNT": "7"}, 7), ({"OMP_WAIT_POLICY": "passive"}, 0)]
+)
+def test_the_spinning_of_torchs_threads_is_short_unless_the_user_sets_it(settings, spins):
+    code = """
+import ctypes, importlib.util, pathlib, sys
+from longreach_engine.worker import leader
+assert "torch" not in sys.modules
+leader.host.shorten_openmp_spinning()
+ctypes.CDLL(next(pathlib.Path(importlib.util.find_spec("torch").origin).parent.glob("lib/libgomp*")))
+"""
+    env = {name: value for name, value in os.environ.items() if "OMP_" not in name}
+    env |= settings | {"OMP_DISPLAY_ENV": "verbose"}
+    result = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True, check=True)
+    assert f"GOMP_SPINCOUNT = '{spins}'" in result.stderr
 
 
 def test_no_kernel_uses_prange_which_would_run_on_one_thread():
