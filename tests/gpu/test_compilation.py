@@ -29,7 +29,7 @@ from longreach_engine.kernels.batch import AttentionMetadata
 from longreach_engine.kernels.gpu.tiles import GPUModel
 from longreach_engine.kernels.interface import KVShard
 from longreach_engine.model.checkpoint.config import read_model_config
-from longreach_engine.model.checkpoint.weights import FileWeights
+from longreach_engine.model.checkpoint.weights import FileWeights, list_checkpoint_tensors
 from longreach_engine.model.decoder import load_decoder
 from longreach_engine.model.loader import WeightLoader
 from longreach_engine.plan import Chunk, SamplingMetadata
@@ -102,11 +102,12 @@ def test_kernels_compile_at_start_up_only_and_fit_shared_memory(compiled, case):
     if case.family in ("qwen3_5_moe_text", "nemotron_h"):
         expected |= {"_convolve", "_scan_rows", "_gated_norm", *CHUNKED_RECURRENCE}
     if case.quantization != "none":
-        expected |= {"_quantize_rows"}
+        expected |= {"_quantize_rows", "_widen_rows"}
     if case.quantization == "int8":
         expected.add("_rescale")
     assert {kernel["name"] for kernel in kernels} == expected
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[case.capability]
+    assert not any(kernel["lacks_wait"] for kernel in kernels)
     attention = [kernel for kernel in kernels if kernel["name"] == "_paged_attention"]
     assert all(kernel["tensor_cores"] and kernel["pipelined"] for kernel in attention)
     assert all(kernel["tensor_cores"] for kernel in kernels if kernel["name"] in CHUNKED_RECURRENCE)
@@ -138,7 +139,9 @@ class CompileOnly:
                 arguments[function.arg_names.index("sampled")].zero_()  # the tokens are used as indices
 
         triton.JITFunction.run = compile_only
-        GPUModel.of = lambda device: GPUModel(num_sms=4, is_hopper=self._target.arch == 90)
+        GPUModel.of = lambda device: GPUModel(
+            num_sms=4, is_hopper=self._target.arch == 90, has_pdl=self._target.arch == 90
+        )
 
     def start(self, capability):
         self._target, self._seen = GPUTarget("cuda", capability, 32), set()
@@ -155,6 +158,7 @@ class CompileOnly:
             {
                 "name": kernel.name,
                 "shared": kernel.metadata.shared,
+                "lacks_wait": kernel.metadata.launch_pdl and "griddepcontrol.wait" not in kernel.asm["ptx"],
                 "tensor_cores": "mma" in kernel.asm["ptx"],
                 "vector_loads": "ld.global.v4" in kernel.asm["ptx"],
                 "pipelined": bool(re.search(r"memdesc<[2-9]x\d+x\d+x", kernel.asm["ttgir"])),
@@ -173,7 +177,10 @@ def start_engine(case):
             hidden_size=112,
             **PUBLISHED_HEADS.get(case.family, {}),
         )
-        model, weights = read_model_config(folder), FileWeights([folder / "model.safetensors"])
+        model, weights = (
+            read_model_config(folder),
+            FileWeights(list_checkpoint_tensors([folder / "model.safetensors"])),
+        )
         config = EngineConfig(name, max_step_tokens=400, max_running=40, kv_dtype=case.kv_dtype)
         backend = GPUBackend(config, model.shape, "cpu", case.dtype)
         decoder = load_decoder(WeightLoader(model, weights, backend.kernels, quantization=case.quantization))

@@ -16,6 +16,7 @@ from torch.nn import functional
 from longreach_engine.config import PAGE_SIZE, ModelShape
 from longreach_engine.kernels.attention_options import AttentionOptions, attention_options, query_scales
 from longreach_engine.kernels.batch import AttentionMetadata, Batch
+from longreach_engine.kernels.compact_weight import CompactWeight
 from longreach_engine.kernels.hybrid import HybridKVCache
 from longreach_engine.kernels.interface import (
     MIN_AMAX,
@@ -33,6 +34,7 @@ from longreach_engine.kernels.interface import (
     VocabularyOps,
 )
 from longreach_engine.kernels.moe import reference_moe
+from longreach_engine.kernels.quantized_weight import Matrix
 from longreach_engine.kernels.recurrence import reference_recurrence
 from longreach_engine.kernels.tensor_pages import PoolPages, TensorPages, by_page, layer_views
 from longreach_engine.layout import kv_layout
@@ -56,10 +58,6 @@ def activate(activation: Activation, gate: Tensor, up: Tensor | None = None) -> 
     else:
         activated = _ACTIVATIONS[activation](gate)
     return activated if up is None else activated * up
-
-
-def dequantized_linear(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
-    return functional.linear(x, weight.to(x.dtype).mul_(scales[:, None]), bias)
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> AttentionState:
@@ -241,11 +239,24 @@ class TorchLayers:
         normalize, linear = self._norm(norm), self._linear(weights)
         return lambda x: linear(normalize(x))
 
+    def merged_linear(self, parts: list[LinearWeights], norm: NormWeights | None) -> Op[Tensor]:
+        stacks = LinearWeights.stack_alike(parts)
+        if len(stacks) == 1:
+            return self.linear(stacks[0], norm)
+        normalize = self._norm(norm) if norm else None
+        projections = [self.linear(stack, None) for stack in stacks]
+
+        def forward(x: Tensor) -> Tensor:
+            normed = normalize(x) if normalize else x
+            return torch.cat([projection(normed) for projection in projections], dim=1)
+
+        return forward
+
     def gated_linear(
         self, gate: LinearWeights | None, up: LinearWeights, norm: NormWeights | None, activation: Activation
     ) -> Op[Tensor]:
         normalize = self._norm(norm) if norm else None
-        projections = [self._linear(part) for part in (gate, up) if part]
+        projections = [self.linear(part, None) for part in (gate, up) if part]
 
         def forward(x: Tensor) -> Tensor:
             x = normalize(x) if normalize else x
@@ -271,17 +282,20 @@ class TorchLayers:
 
         return forward
 
+    def gather(self, order: Tensor) -> Op[Tensor]:
+        return partial(torch.index_select, dim=1, index=order.to(self._device))
+
     def constant(self, vector: Tensor) -> Tensor:
         return vector.to(self._device, torch.float32, copy=True)
 
-    def embedding(self, table: Tensor) -> Op[Tensor]:
-        return self._keep(table).__getitem__
+    def embedding(self, table: Matrix) -> Op[Tensor]:
+        return self._keep_matrix(table).__getitem__
 
     def vocabulary(
-        self, embedding: Tensor, head: LinearWeights | None, norm: NormWeights
+        self, embedding: Matrix, head: LinearWeights | None, norm: NormWeights
     ) -> VocabularyOps[Tensor]:
-        table, normalize = self._keep(embedding), self._norm(norm)
-        lm_head = self._linear(head) if head else partial(functional.linear, weight=table)
+        table, normalize = self._keep_matrix(embedding), self._norm(norm)
+        lm_head = self._linear(head) if head else lambda x: functional.linear(x, table[:])
         return VocabularyOps(
             embed=lambda tokens: table[tokens], logits=lambda x: lm_head(normalize(x)).float()
         )
@@ -292,12 +306,16 @@ class TorchLayers:
         dtype = weight.dtype if is_quantized else self._dtype
         return weight.to(self._device, dtype, copy=True, memory_format=torch.contiguous_format)
 
-    def _linear(self, weights: LinearWeights) -> Op[Tensor]:
-        weight = self._keep(weights.weight)
-        bias = None if weights.bias is None else self._keep(weights.bias)
-        if weights.scales is None:
-            return partial(functional.linear, weight=weight, bias=bias)
-        return partial(dequantized_linear, weight=weight, scales=weights.scales.to(self._device), bias=bias)
+    def _keep_matrix(self, matrix: Matrix) -> Tensor | CompactWeight:
+        """Indexing either gives floats."""
+        if isinstance(matrix, Tensor):
+            return self._keep(matrix)
+        return CompactWeight(matrix, self._dtype, self._device)
+
+    def _linear(self, linear: LinearWeights) -> Op[Tensor]:
+        bias = None if linear.bias is None else self._keep(linear.bias)
+        weight = self._keep_matrix(linear.weight)
+        return lambda x: functional.linear(x, weight[:], bias)
 
     def _norm(self, norm: NormWeights) -> Op[Tensor]:
         weight = norm.weight.float()

@@ -212,9 +212,11 @@ def test_a_read_that_hangs_is_given_up(tiny, filled, monkeypatch):
     let_go.set()
 
 
-def test_a_folder_that_cannot_be_made_harms_no_request(tiny, filled, caplog):
-    assert ask(start(tiny, tiny / "config.json")) == ({}, filled[1])
-    assert "Not a directory" in caplog.text
+def test_a_folder_that_cannot_be_made_harms_no_request(tiny, filled, caplog, tmp_path):
+    """Start-up checks only the folder that was given, and not the one inside it."""
+    (tmp_path / "v1").touch()
+    assert ask(start(tiny, tmp_path)) == ({}, filled[1])
+    assert "File exists" in caplog.text
 
 
 def test_a_second_server_reads_the_folder_and_writes_once_the_first_has_gone(
@@ -273,6 +275,15 @@ def test_entries_of_format_1_still_hit(tmp_path):
             outputs = driver.run(prompt, 1)
             assert outputs[0].cached_tokens == 64, (backend, kv_dtype)
             assert_matches_transformers(stored / "model", prompt, outputs, tolerance=0.05)
+
+
+def test_entries_of_int8_weights_with_bfloat16_activations_still_hit(tmp_path):
+    """Earlier versions wrote them. Their KV is of the same weights, and no less exact."""
+    stored = Path(__file__).parents[1] / "stored"
+    prompt, folder = list(range(3, 73)), shutil.copytree(stored / "int8_cache", tmp_path / "cache")
+    hit = start(stored / "model", folder, quantize="int8").run(prompt, 1)
+    assert hit[0].cached_tokens == 64
+    assert_matches_transformers(stored / "model", prompt, hit, tolerance=0.1)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,8 @@ from longreach_engine.kernels.cpu.norm import rms_norm
 from longreach_engine.kernels.cpu.packed_linear import PackedLinear, pack_linear
 from longreach_engine.kernels.cpu.packed_moe import pack_moe
 from longreach_engine.kernels.cpu.pages import MAX_HEAD_SIZE, RUN_PAGES, ArrayPages, pool_layer
+from longreach_engine.kernels.cpu.quantized.embedding import packed_embedding
+from longreach_engine.kernels.cpu.quantized.packed import packables
 from longreach_engine.kernels.cpu.recurrence import numba_recurrence
 from longreach_engine.kernels.cpu.thread_pool import start_threads
 from longreach_engine.kernels.hybrid import HybridKVCache
@@ -29,6 +31,7 @@ from longreach_engine.kernels.interface import (
     RouterWeights,
     VocabularyOps,
 )
+from longreach_engine.kernels.quantized_weight import Matrix, as_floats
 from longreach_engine.kernels.recurrence import LayerState, RecurrentWeights
 from longreach_engine.kernels.tensor_pages import PoolPages
 from longreach_engine.layout import kv_layout
@@ -70,6 +73,20 @@ class NumbaKernels:
     def linear(self, weights: LinearWeights, norm: NormWeights | None) -> Op[Floats]:
         return self._pack([weights], norm, STORE).forward
 
+    def merged_linear(self, parts: list[LinearWeights], norm: NormWeights) -> Op[Floats]:
+        stacks = LinearWeights.stack_alike(parts)
+        projections = [(self.linear(stack, norm), len(stack.weight)) for stack in stacks]
+        if len(projections) == 1:
+            return projections[0][0]
+        outputs = sum(width for _, width in projections)
+
+        def forward(x: Floats) -> Floats:
+            out = np.empty((len(x), outputs + -outputs % LANES), np.float32)
+            np.concatenate([project(x)[:, :width] for project, width in projections], 1, out=out[:, :outputs])
+            return out
+
+        return forward
+
     def gated_linear(
         self, gate: LinearWeights | None, up: LinearWeights, norm: NormWeights | None, activation: Activation
     ) -> Op[Floats]:
@@ -97,12 +114,20 @@ class NumbaKernels:
 
         return forward
 
+    def gather(self, order: torch.Tensor) -> Op[Floats]:
+        columns = order.numpy()
+        return lambda x: x.take(columns, axis=1)
+
     def constant(self, vector: torch.Tensor) -> Floats:
         return np.array(vector.float().numpy(), np.float32)
 
-    def embedding(self, table: torch.Tensor) -> Callable[[Ints], Floats]:
+    def embedding(self, table: Matrix) -> Callable[[Ints], Floats]:
+        if quantized := packables([table]):
+            return packed_embedding(
+                quantized[0], self._pack([LinearWeights(table)], None, STORE).panels.weights
+            )
         stored = self._arena.allocate(*table.shape)
-        torch.from_numpy(stored).view(torch.bfloat16).copy_(table)
+        torch.from_numpy(stored).view(torch.bfloat16).copy_(as_floats(table))
 
         def embed(tokens: Ints) -> Floats:
             # A bfloat16 is the upper half of a float32.
@@ -122,7 +147,7 @@ class NumbaKernels:
         return pack_moe(router, experts, norm, config, activation, self._arena, self._threads).forward
 
     def vocabulary(
-        self, embedding: torch.Tensor, head: LinearWeights | None, norm: NormWeights
+        self, embedding: Matrix, head: LinearWeights | None, norm: NormWeights
     ) -> VocabularyOps[Floats]:
         vocab_size = len(embedding)
         lm_head = self._pack([head or LinearWeights(embedding)], norm, STORE)
@@ -130,6 +155,8 @@ class NumbaKernels:
         def logits(hidden: Floats) -> torch.Tensor:
             return torch.from_numpy(lm_head.forward(hidden)[:, :vocab_size])
 
+        if not head and (quantized := packables([embedding])):
+            return VocabularyOps(packed_embedding(quantized[0], lm_head.panels.weights), logits)
         return VocabularyOps(self.embedding(embedding), logits)
 
     def recurrence(self, weights: RecurrentWeights) -> Callable[[Floats, LayerState], Floats]:

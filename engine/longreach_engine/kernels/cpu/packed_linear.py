@@ -12,7 +12,9 @@ from longreach_engine.kernels.cpu.instructions import LANES
 from longreach_engine.kernels.cpu.linear import Panels, linear
 from longreach_engine.kernels.cpu.memory import Arena, Floats
 from longreach_engine.kernels.cpu.packing import GROUP_ROWS, STORED_ROWS, pack_weights
+from longreach_engine.kernels.cpu.quantized.packed import packables, product_address
 from longreach_engine.kernels.interface import LinearWeights, NormWeights
+from longreach_engine.kernels.quantized_weight import as_floats
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,27 +55,32 @@ def allocate_panels(parts: list[LinearWeights], arena: Arena, layers: int) -> Pa
     """Room for that many layers like this one, end to end."""
     panels, inputs = layers * _panel_shape(parts)[0], parts[0].weight.shape[1]
     scale_bias = np.zeros((panels, 2, PANEL_WIDTH), np.float32)
-    if parts[0].scales is None:
-        packed = arena.allocate(panels, inputs // GROUP_ROWS * STORED_ROWS * PANEL_WIDTH)
-        return Panels(packed.view(np.uint32), scale_bias)
-    return Panels(arena.allocate(panels, inputs // 2 * PANEL_WIDTH).view(np.int8), scale_bias)
+    if quantized := packables([part.weight for part in parts]):
+        first, format_ = quantized[0], quantized[0].format
+        weights = arena.allocate(panels, first.panel_bytes // 2).view(np.uint8)
+        return Panels(
+            weights, scale_bias, first.padded_inputs, product_address(format_), not format_.floating
+        )
+    packed = arena.allocate(panels, inputs // GROUP_ROWS * STORED_ROWS * PANEL_WIDTH)
+    return Panels(packed.view(np.uint32), scale_bias, inputs)
 
 
 def pack_layer(parts: list[LinearWeights], target: Panels, index: int) -> None:
     """Fill the place of one layer, from `allocate_panels`."""
     panels, channels = _panel_shape(parts)
-    place = slice(index * panels, (index + 1) * panels)
-    weights, scale_bias = target.weights[place], target.scale_bias[place]
+    own = slice(index * panels, (index + 1) * panels)
+    weights, scale_bias = target.weights[own], target.scale_bias[own]
     by_part = torch.from_numpy(scale_bias).unflatten(2, (len(parts), channels))
     for column, part in enumerate(parts):
-        for row, values in enumerate((part.scales, part.bias)):
-            if values is not None:
-                by_part[:, row, column] = _split_into_panels(values, channels)
-    if parts[0].scales is None:  # packing into 12 bits chooses the scales
+        if part.bias is not None:
+            by_part[:, 1, column] = _split_into_panels(part.bias, channels)
+    if quantized := packables([part.weight for part in parts]):
+        for column, weight in enumerate(quantized):
+            by_part[:, 0, column] = _split_into_panels(weight.channel_scales, channels)
+            weight.pack(weights.view(np.uint8), column * channels, channels)
+    else:  # packing into 12 bits chooses the scales
         packed = weights.view(np.uint16).reshape(panels, -1, 2 * PANEL_WIDTH)
-        pack_weights(_interleave(parts, torch.bfloat16, torch.int32), packed, scale_bias[:, 0])
-    else:
-        weights.view(np.uint16)[...] = _interleave(parts, torch.int8, torch.int16).reshape(panels, -1)
+        pack_weights(_interleave(parts), packed, scale_bias[:, 0])
 
 
 def _panel_shape(parts: list[LinearWeights]) -> tuple[int, int]:
@@ -89,11 +96,11 @@ def _split_into_panels(tensor: Tensor, channels: int) -> Tensor:
     return tensor.reshape(-1, channels, *tensor.shape[1:])
 
 
-def _interleave(parts: list[LinearWeights], dtype: torch.dtype, pair_dtype: torch.dtype) -> np.ndarray:
-    """The bytes of [panels, input pairs, PANEL_WIDTH pairs], as uint16. A pair moves as one `pair_dtype`."""
+def _interleave(parts: list[LinearWeights]) -> np.ndarray:
+    """The bytes of [panels, input pairs, PANEL_WIDTH pairs], as uint16. A pair moves as one int32."""
     panels, channels = _panel_shape(parts)
-    interleaved = torch.empty(panels, parts[0].weight.shape[1] // 2, len(parts), channels, dtype=pair_dtype)
+    interleaved = torch.empty(panels, parts[0].weight.shape[1] // 2, len(parts), channels, dtype=torch.int32)
     for index, part in enumerate(parts):
-        pairs = part.weight.to(dtype).contiguous().view(pair_dtype)
+        pairs = as_floats(part.weight).bfloat16().contiguous().view(torch.int32)
         interleaved[:, :, index] = _split_into_panels(pairs, channels).transpose(1, 2)
     return interleaved.flatten(2).numpy().view(np.uint16)

@@ -1,6 +1,6 @@
 """The kernel interface on Triton and cuBLAS. Activations are tensors in the model's dtype."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from longreach_engine.config import ModelShape
 from longreach_engine.kernels.gpu.activation import activate_and_multiply
+from longreach_engine.kernels.gpu.device_matrix import DeviceMatrix, place_matrix, widen_rows
 from longreach_engine.kernels.gpu.hybrid_cache import TritonHybridKVCache
 from longreach_engine.kernels.gpu.kv_cache import TritonKVCache
 from longreach_engine.kernels.gpu.linear import TritonLinear
@@ -25,6 +26,7 @@ from longreach_engine.kernels.interface import (
     VocabularyOps,
 )
 from longreach_engine.kernels.moe import routing
+from longreach_engine.kernels.quantized_weight import Matrix
 from longreach_engine.kernels.recurrence import RecurrentWeights
 from longreach_engine.kernels.reference import TorchLayers
 from longreach_engine.kernels.tensor_pages import TensorPages, TensorPool
@@ -47,18 +49,25 @@ class TritonKernels(TorchLayers):
         quantized_kv: bool = False,
         skinny_gemm: bool = True,
         native_8bit: bool = True,
+        dependent_launch: bool = True,
     ) -> None:
         super().__init__(dtype, device)
         self._shape, self._max_batch_tokens, self._quantized_kv = shape, max_batch_tokens, quantized_kv
-        self._fused_linear = partial(TritonLinear, uses_skinny_gemm=skinny_gemm, uses_w8a8=native_8bit)
-        self._choose_tiles = partial(choose_tiles, dtype_size=dtype.itemsize, gpu=GPUModel.of(device))
+        gpu = GPUModel.of(device)
+        self._pdl = pdl = dependent_launch and gpu.has_pdl
+        self._fused_linear = partial(
+            TritonLinear, uses_skinny_gemm=skinny_gemm, uses_w8a8=native_8bit, pdl=pdl
+        )
+        self._choose_tiles = partial(choose_tiles, dtype_size=dtype.itemsize, gpu=gpu._replace(has_pdl=pdl))
 
     def linear(self, weights: LinearWeights, norm: NormWeights | None) -> TritonLinear:
-        return self._fused_linear(self._place(weights), norm and self._place_norm(norm))
+        return self._fused_linear(*self._place(weights), norm and self._place_norm(norm))
 
     def gated_linear(
         self, gate: LinearWeights | None, up: LinearWeights, norm: NormWeights | None, activation: Activation
-    ) -> TritonLinear:
+    ) -> Callable[[Tensor], Tensor]:
+        if gate and gate.format != up.format:
+            return super().gated_linear(gate, up, norm, activation)
         linear = self.linear(LinearWeights.stack([gate, up]) if gate else up, norm)
         return replace(linear, activation=activation, gated=bool(gate))
 
@@ -66,20 +75,21 @@ class TritonKernels(TorchLayers):
         return self.linear(weights, None)
 
     def norm_add(self, norm: NormWeights) -> Callable[[Tensor, Tensor], Tensor]:
-        return partial(rms_norm, self._place_norm(norm), add=True)
+        return partial(rms_norm, self._place_norm(norm), add=True, pdl=self._pdl)
 
     def qk_norm(self, norm: NormWeights) -> Callable[[Tensor], Tensor]:
         placed = self._place_norm(norm)
-        return lambda qkv: rms_norm(placed, qkv, qkv)
+        return lambda qkv: rms_norm(placed, qkv, qkv, pdl=self._pdl)
+
+    def embedding(self, table: Matrix) -> Callable[[Tensor], Tensor]:
+        return partial(widen_rows, place_matrix(table, self._dtype, self._device), self._dtype)
 
     def vocabulary(
-        self, embedding: Tensor, head: LinearWeights | None, norm: NormWeights
+        self, embedding: Matrix, head: LinearWeights | None, norm: NormWeights
     ) -> VocabularyOps[Tensor]:
-        table = self._keep(embedding)
-        lm_head = self._fused_linear(
-            self._place(head) if head else LinearWeights(table), self._place_norm(norm)
-        )
-        return VocabularyOps(embed=table.__getitem__, logits=lambda x: lm_head(x).float())
+        table = place_matrix(embedding, self._dtype, self._device)
+        lm_head = self._fused_linear(*(self._place(head) if head else (table, None)), self._place_norm(norm))
+        return VocabularyOps(partial(widen_rows, table, self._dtype), logits=lambda x: lm_head(x).float())
 
     def moe(
         self,
@@ -101,8 +111,10 @@ class TritonKernels(TorchLayers):
             router_input = normalize_for_router(hidden) if normalize_for_router else x
             routing_weights, expert_ids = route(router_logits(router_input))
             assignments = ExpertAssignments(expert_ids, config.total_experts)
-            activated = activate_and_multiply(assignments.grouped_gemm(x, gate_up), activation, gated)
-            outputs = assignments.grouped_gemm(activated, down).view(*expert_ids.shape, hidden_size)
+            activated = activate_and_multiply(
+                assignments.grouped_gemm(x, *gate_up), activation, gated, self._pdl
+            )
+            outputs = assignments.grouped_gemm(activated, *down).view(*expert_ids.shape, hidden_size)
             weighted_sum = routing_weights.to(x.dtype)[:, None] @ outputs
             return weighted_sum[:, 0]
 
@@ -119,25 +131,19 @@ class TritonKernels(TorchLayers):
         pool = TensorPool(pages, layout.page_bytes, self._device)
         return TritonHybridKVCache(shape, pool, dtype, quantized, tokens, self._choose_tiles, grouping)
 
-    def _place(self, weights: LinearWeights) -> LinearWeights:
-        """Copy a layer to the device."""
-        return LinearWeights(
-            self._keep(weights.weight),
-            None if weights.bias is None else self._keep(weights.bias),
-            None if weights.scales is None else self.constant(weights.scales),
-        )
+    def _place(self, linear: LinearWeights) -> tuple[DeviceMatrix, Tensor | None]:
+        """Copy a layer's matrix and bias to the device."""
+        bias = None if linear.bias is None else self._keep(linear.bias)
+        return place_matrix(linear.weight, self._dtype, self._device), bias
 
     def _place_norm(self, norm: NormWeights) -> NormWeights:
         return replace(norm, weight=self.constant(torch.atleast_2d(norm.weight)).contiguous())
 
-    def _stack_experts(self, layers: Sequence[LinearWeights]) -> LinearWeights:
+    def _stack_experts(self, linears: list[LinearWeights]) -> tuple[DeviceMatrix, Tensor | None]:
         """Copy the layers to the device, as one whose outputs are theirs in order."""
-        weight = torch.cat([self._keep(layer.weight) for layer in layers])
-        scales = [layer.scales for layer in layers if layer.scales is not None]
-        biases = [layer.bias for layer in layers if layer.bias is not None]
-        return LinearWeights(
-            weight, *(self.constant(torch.cat(each)) if each else None for each in (biases, scales))
-        )
+        if len({linear.format for linear in linears}) > 1:
+            linears = [linear.dequantize() for linear in linears]
+        return self._place(LinearWeights.stack(linears))
 
     def _norm(self, norm: NormWeights) -> Callable[[Tensor], Tensor]:
-        return partial(rms_norm, self._place_norm(norm))
+        return partial(rms_norm, self._place_norm(norm), pdl=self._pdl)
