@@ -11,6 +11,7 @@ from longreach_engine.scheduling.cost_model import CostModel
 from longreach_engine.scheduling.scheduler import Scheduler
 from longreach_engine.startup.cache import build_cache
 from longreach_engine.startup.model import LoadedModel, load_model
+from longreach_engine.system import host
 from longreach_engine.system.process_groups import SINGLE_RANK, ParallelState
 
 
@@ -19,7 +20,9 @@ def load_core(
     parallel: ParallelState = SINGLE_RANK,
     on_checkpoint: Callable[[CheckpointInfo], None] | None = None,
 ) -> EngineCore:
-    return build_core(config, load_model(config, parallel, on_checkpoint), parallel)
+    model = load_model(config, parallel, on_checkpoint)
+    host.return_freed_memory()
+    return build_core(config, model, parallel)
 
 
 def build_core(config: EngineConfig, model: LoadedModel, parallel: ParallelState = SINGLE_RANK) -> EngineCore:

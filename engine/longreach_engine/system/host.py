@@ -57,6 +57,12 @@ def usable_cores(root: Path = Path("/")) -> int:
     return cores
 
 
+def return_freed_memory() -> None:
+    """Give the system what malloc has kept, such as the temporaries of loading a model."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def keep_freed_memory(max_block_bytes: int | None = None) -> None:
     """Make malloc keep freed blocks of up to that size, or of any size, for reuse.
 

@@ -6,6 +6,7 @@ as it has bytes, then the next bits of the next values, and so on.
 """
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +21,8 @@ from longreach_engine.kernels.quantized_weight import FP4, INT4, INT8, CodeType,
 Bytes = NDArray[np.uint8]
 Levels = tuple[NDArray[Any], ...]  # each is [blocks, groups], and the finest is first
 
-_CHUNK_VALUES = 1 << 18  # are unpacked at once, so that the temporaries stay in the CPU's cache
+_CHUNK_VALUES = 1 << 20  # are unpacked at once, so that the temporaries stay in the CPU's cache
+_MAX_THREADS = 4  # more would only wait for the GIL between NumPy's calls
 _IQ4 = CodeType("iq4", gguf.quants.IQ4_NL.kvalues)
 
 
@@ -151,9 +153,13 @@ def unpack(rows: Bytes, tensor_type: TensorType) -> QuantizedWeight:
     blocks = rows.reshape(-1, block_bytes)
     codes = np.empty((len(blocks), values), np.uint8)
     step = _CHUNK_VALUES // values
-    for start in range(0, len(blocks), step):
+
+    def read_codes(start: int) -> None:
         chunk = slice(start, start + step)
         codes[chunk] = _read_planes(blocks[chunk], values, layout.low, layout.high)
+
+    with ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_THREADS)) as pool:
+        list(pool.map(read_codes, range(0, len(blocks), step)))
     if tensor_type == TensorType.Q8_0:  # stored in two's complement
         codes ^= 128
 
