@@ -13,7 +13,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from longreach_engine import Engine, EngineError
-from longreach_engine.system.host import keep_freed_memory
+from longreach_engine.system.host import keep_freed_memory, return_freed_memory
 from longreach_server.api import anthropic, errors, status
 from longreach_server.api.middleware import RequestMiddleware
 from longreach_server.api.openai import chat, completions, models, responses, tokens
@@ -88,6 +88,7 @@ def _tune_interpreter() -> None:
     sys.setswitchinterval(0.0005)
     # Left alone, glibc raises its bound to 32 MiB, and each text thread keeps its copies of a long body.
     keep_freed_memory(1 << 20)
+    return_freed_memory()  # parsing the tokenizer took more than it keeps
 
 
 def _ready_line(service: Service, listener: socket.socket) -> str:

@@ -11,7 +11,7 @@ from longreach_engine.model.checkpoint.download import download_config_files, do
 from longreach_engine.model.checkpoint.gguf.download import download_gguf, is_gguf
 from longreach_engine.model.checkpoint.gguf.file import GGUFFile, read_gguf
 from longreach_engine.model.checkpoint.gguf.folder import as_folder
-from longreach_engine.model.checkpoint.gguf.tensors import list_gguf_tensors
+from longreach_engine.model.checkpoint.gguf.tensors import list_gguf_tensors, loaded_size
 from longreach_engine.model.checkpoint.tensor_files import StoredTensor
 from longreach_engine.model.checkpoint.weights import list_checkpoint_tensors
 from longreach_engine.model.config import ModelConfig, QuantizationScheme
@@ -30,7 +30,7 @@ class Checkpoint:
 
 def _gguf_scheme(file: GGUFFile) -> QuantizationScheme:
     tensors = file.tensors.values()
-    size, params = sum(each.size for each in tensors), sum(math.prod(each.shape) for each in tensors)
+    size, params = sum(map(loaded_size, tensors)), sum(math.prod(each.shape) for each in tensors)
     return QuantizationScheme("gguf", frozenset([8 * size / max(params, 1)]))
 
 

@@ -8,6 +8,7 @@ as it has bytes, then the next bits of the next values, and so on.
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import gguf
@@ -17,6 +18,7 @@ from gguf import GGMLQuantizationType as TensorType
 from numpy.typing import NDArray
 
 from longreach_engine.kernels.quantized_weight import FP4, INT4, INT8, CodeType, GroupValues, QuantizedWeight
+from longreach_engine.system import host
 
 Bytes = NDArray[np.uint8]
 Levels = tuple[NDArray[Any], ...]  # each is [blocks, groups], and the finest is first
@@ -146,6 +148,11 @@ _LAYOUTS = {
 KEPT_TYPES = frozenset(_LAYOUTS)  # the types that stay quantized
 
 
+@cache
+def _thread_count() -> int:
+    return min(host.usable_cores(), _MAX_THREADS)
+
+
 def unpack(rows: Bytes, tensor_type: TensorType) -> QuantizedWeight:
     """`rows` is [outputs, bytes of each]. The result shares no memory with it."""
     layout = _LAYOUTS[tensor_type]
@@ -158,7 +165,7 @@ def unpack(rows: Bytes, tensor_type: TensorType) -> QuantizedWeight:
         chunk = slice(start, start + step)
         codes[chunk] = _read_planes(blocks[chunk], values, layout.low, layout.high)
 
-    with ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_THREADS)) as pool:
+    with ThreadPoolExecutor(_thread_count()) as pool:
         list(pool.map(read_codes, range(0, len(blocks), step)))
     if tensor_type == TensorType.Q8_0:  # stored in two's complement
         codes ^= 128

@@ -1,6 +1,7 @@
 """A GGUF file's tensors as transformers would have them, except that matrices stay quantized."""
 
 import logging
+import math
 from collections import Counter
 from dataclasses import replace
 from functools import partial
@@ -52,6 +53,11 @@ def list_gguf_tensors(file: GGUFFile, model: ModelConfig) -> dict[str, StoredTen
         )
         for name, info in named.items()
     }
+
+
+def loaded_size(info: TensorInfo) -> int:
+    """In bytes, if floats take 16 bits."""
+    return info.size if _stays_quantized(info) else 2 * math.prod(info.shape)
 
 
 def _check_types(file: GGUFFile) -> None:
