@@ -1,5 +1,7 @@
 """Split, cut, damaged and unsupported files."""
 
+import codecs
+import gzip
 import random
 import struct
 
@@ -78,6 +80,21 @@ def test_a_file_that_is_cut_anywhere_gets_one_line(llama):
     for size in (0, 3, 7, 8, 23, *range(24, 14_000, 331), len(content) // 2, len(content) - 40):
         llama.write_bytes(content[:size])
         assert "Download or copy it again" in refusal(llama)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda content: content.replace(b"\n", b"\r\n"),
+        lambda content: content.decode(errors="replace").encode(),
+        lambda content: codecs.BOM_UTF8 + content,
+        gzip.compress,
+    ],
+    ids=["crlf", "utf-8", "bom", "gzip"],
+)
+def test_a_file_that_was_copied_as_text_or_compressed_gets_one_line(llama, change):
+    llama.write_bytes(change(llama.read_bytes()))
+    assert "Download or copy it again" in refusal(llama)
 
 
 def test_a_file_whose_end_was_never_written_is_refused(llama):

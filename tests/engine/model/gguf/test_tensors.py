@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from gguf import GGMLQuantizationType as TensorType
+from transformers import AutoModelForCausalLM
 
 from longreach_engine.config import RecurrentShape
 from longreach_engine.kernels.quantized_weight import QuantizedWeight
@@ -12,6 +13,7 @@ from longreach_engine.model.checkpoint.config import read_model_config
 from longreach_engine.model.checkpoint.gguf.blocks import unpack
 from longreach_engine.model.checkpoint.gguf.conversions import restore
 from longreach_engine.model.checkpoint.source import open_checkpoint
+from support.adapters import assert_matches, write_adapter
 from support.driving import Driver
 from support.gguf_files import assert_runs_as_the_original, rewrite, sample
 from support.models import token_ids
@@ -73,6 +75,18 @@ def test_inputs_are_reordered_exactly_even_within_a_block(tmp_path):
 @pytest.mark.slow
 def test_the_cpu_kernels_run_a_file(tmp_path):
     assert_runs_as_the_original(sample("llama", tmp_path), "llama", tolerance=0.2, dtype="bfloat16")
+
+
+@pytest.mark.slow
+def test_an_adapter_gives_what_peft_does_on_transformers_reading_of_the_file(tmp_path):
+    path = sample("llama", tmp_path)
+    read = AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=path.name, dtype=torch.float32)
+    del read.config.quantization_config
+    floats = AutoModelForCausalLM.from_config(read.config)
+    floats.load_state_dict(read.state_dict())
+    floats.save_pretrained(tmp_path / "floats")
+    adapted = write_adapter(tmp_path / "floats", tmp_path / "adapter")
+    assert_matches(adapted, Driver.load(path, adapter=str(tmp_path / "adapter")))
 
 
 def test_the_disk_cache_goes_by_the_weights_and_not_by_the_files_name(tmp_path):

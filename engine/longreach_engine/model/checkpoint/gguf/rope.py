@@ -58,8 +58,8 @@ def _explain_divisors(settings: Settings, rope: dict[str, Any], head_size: int) 
     """Llama 3's scaling and Gemma 4's are stored only as their results. Extension needs their parameters."""
     divisors, window = settings.floats(DIVISORS), settings["context_length"]
     plain = read_rope_config(rope, head_size, window).frequencies
-    factor = float(divisors.max())
-    on_ramp = (divisors > 1) & (divisors < factor)
+    factor = round(float(divisors.max()), 4)
+    on_ramp = (divisors > 1.001) & (divisors < factor * 0.999)  # the others may have been rounded
     if factor > 1e20:  # such a pair does not turn
         rope = rope | {"rope_type": "proportional", "partial_rotary_factor": float((divisors == 1).mean())}
     elif on_ramp.sum() > 1:
