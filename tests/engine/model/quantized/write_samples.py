@@ -1,7 +1,7 @@
 """Writes `samples/`: one tiny model, as each format's own tool quantizes and saves it.
 
-Beside each is `expected.safetensors`: the logprobs that transformers gives on the weights as that tool unpacks
-them, and a few rows of those weights. Nothing of Longreach's runs here. Each tool needs its own packages:
+Beside each is `expected.safetensors`: the logprobs that transformers gives on the weights as that tool
+unpacks them, and a few rows of those. Nothing of Longreach's runs here. Each tool needs its own packages:
 
     PYTHONPATH=tests python tests/engine/model/quantized/write_samples.py llm_compressor gptqmodel ...
 """
@@ -115,7 +115,7 @@ def gptqmodel():
         "act-order": {"bits": 4, "group_size": 32, "sym": False, "desc_act": True, "act_group_aware": False},
         "3bit": {"bits": 3, "group_size": 32, "sym": False},
         "8bit-short-group": {"bits": 8, "group_size": 64, "sym": False},
-        "2bit-v2": {"bits": 2, "group_size": -1, "sym": False, "format": "gptq_v2"},
+        "2bit-v2": {"bits": 2, "group_size": -1, "sym": False, "format": "gptq_v2", "act_group_aware": False},
     }
     for name, settings in recipes.items():
         source, out = original(torch.float16), tempfile.mkdtemp()
