@@ -1,6 +1,7 @@
 """A GGUF file's own tokenizer, template and sampling defaults."""
 
 import json
+import subprocess
 
 import gguf
 import pytest
@@ -13,7 +14,7 @@ from longreach_engine.model.checkpoint.gguf.tokenizer import tokenizer_json
 from support.gguf_files import SAMPLES, rewrite, sample
 from support.in_process import serving_in_process
 from support.models import token_ids, words
-from support.serving import problems, serving
+from support.serving import COMMAND, problems, serving
 
 TEXTS = [
     "",
@@ -92,3 +93,14 @@ def test_the_command_serves_a_file_on_two_ranks(tmp_path):
     assert reply["choices"][0]["logprobs"]["token_logprobs"] == pytest.approx(
         [max(expected.values())], abs=1e-3
     )
+
+
+@pytest.mark.slow
+def test_a_file_cannot_be_finetuned(tmp_path):
+    (data := tmp_path / "a.txt").write_text(words(10))
+    flags = ["--context", "512", "--out", tmp_path / "out"]
+    ended = subprocess.run(
+        [COMMAND[0], "finetune", sample("llama", tmp_path), data, *flags], stderr=subprocess.PIPE, text=True
+    )
+    assert ended.returncode == 1
+    assert "is GGUF, which cannot be trained" in ended.stderr
