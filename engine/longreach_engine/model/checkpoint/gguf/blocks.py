@@ -6,7 +6,9 @@ as it has bytes, then the next bits of the next values, and so on.
 """
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import gguf
@@ -16,11 +18,13 @@ from gguf import GGMLQuantizationType as TensorType
 from numpy.typing import NDArray
 
 from longreach_engine.kernels.quantized_weight import FP4, INT4, INT8, CodeType, GroupValues, QuantizedWeight
+from longreach_engine.system import host
 
 Bytes = NDArray[np.uint8]
 Levels = tuple[NDArray[Any], ...]  # each is [blocks, groups], and the finest is first
 
-_CHUNK_VALUES = 1 << 18  # are unpacked at once, so that the temporaries stay in the CPU's cache
+_CHUNK_VALUES = 1 << 20  # are unpacked at once, so that the temporaries stay in the CPU's cache
+_MAX_THREADS = 4  # more would only wait for the GIL between NumPy's calls
 _IQ4 = CodeType("iq4", gguf.quants.IQ4_NL.kvalues)
 
 
@@ -144,6 +148,11 @@ _LAYOUTS = {
 KEPT_TYPES = frozenset(_LAYOUTS)  # the types that stay quantized
 
 
+@cache
+def _thread_count() -> int:
+    return min(host.usable_cores(), _MAX_THREADS)
+
+
 def unpack(rows: Bytes, tensor_type: TensorType) -> QuantizedWeight:
     """`rows` is [outputs, bytes of each]. The result shares no memory with it."""
     layout = _LAYOUTS[tensor_type]
@@ -151,9 +160,13 @@ def unpack(rows: Bytes, tensor_type: TensorType) -> QuantizedWeight:
     blocks = rows.reshape(-1, block_bytes)
     codes = np.empty((len(blocks), values), np.uint8)
     step = _CHUNK_VALUES // values
-    for start in range(0, len(blocks), step):
+
+    def read_codes(start: int) -> None:
         chunk = slice(start, start + step)
         codes[chunk] = _read_planes(blocks[chunk], values, layout.low, layout.high)
+
+    with ThreadPoolExecutor(_thread_count()) as pool:
+        list(pool.map(read_codes, range(0, len(blocks), step)))
     if tensor_type == TensorType.Q8_0:  # stored in two's complement
         codes ^= 128
 
