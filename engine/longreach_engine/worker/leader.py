@@ -85,5 +85,6 @@ if __name__ == "__main__":
     ignore_stop_signals()
     use_unnamed_semaphores()
     host.keep_freed_memory(host.STEP_BLOCK_BYTES)
+    host.shorten_openmp_spinning()
     with suppress(ConnectionError):
         serve(socket.socket(fileno=int(sys.argv[1])))
