@@ -147,7 +147,8 @@ def _work(worker: int) -> None:
     state = mailbox + _STATE
     idle_since = turn_began = monotonic_ns()
     while not atomic_load(mailbox + _EXIT):
-        if (cpu := sched_getcpu()) == atomic_load(mailbox + _CALLER_CPU):
+        cpu = sched_getcpu()
+        if cpu == atomic_load(mailbox + _CALLER_CPU):
             _leave_cpu(cpu)
         if atomic_load(state) == _OFFERED and compare_and_swap(state, _OFFERED, _RUNNING):
             _run_share(mailbox)
