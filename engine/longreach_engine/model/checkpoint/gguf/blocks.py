@@ -86,7 +86,7 @@ def _nvfp4(blocks: Bytes) -> tuple[Levels, Levels]:
 
 def _q2_k(blocks: Bytes) -> tuple[Levels, Levels]:
     both = blocks[:, :16]
-    return (_signed(both & 15), _half(blocks, 80)), ((both >> 4).view(np.int8), -_half(blocks, 82))
+    return ((both & 15).view(np.int8), _half(blocks, 80)), ((both >> 4).view(np.int8), -_half(blocks, 82))
 
 
 def _q3_k(blocks: Bytes) -> tuple[Levels, Levels]:
