@@ -1,4 +1,4 @@
-"""The host's memory and cores, within a container's limits, and the allocator's settings."""
+"""The host's memory and cores, within a container's limits, and the settings of malloc and OpenMP."""
 
 import ctypes
 import math
@@ -61,6 +61,15 @@ def return_freed_memory() -> None:
     """Give the system what malloc has kept, such as the temporaries of loading a model."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def shorten_openmp_spinning() -> None:
+    """Unless the user has chosen otherwise. It takes effect only if torch is not yet imported.
+
+    By default torch's threads spin for milliseconds at each barrier, on the core that a late one needs.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 
 def keep_freed_memory(max_block_bytes: int | None = None) -> None:
