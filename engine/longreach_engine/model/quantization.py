@@ -13,6 +13,7 @@ from longreach_engine.kernels.quantized_weight import FP8, INT4, INT8, CodeType,
 _BLOCK_ELEMENTS = 1 << 17  # rounded at a time, so that their float32 copies stay in the CPU's cache
 _MIN_GROUP = 16  # at 4 bits and a scale, smaller groups would save too little
 _EXTREME_CODES = (-7.0, -8.0)  # the places that are tried for a group's largest value; more gain little
+_OUTLIER_RATIO = 1.3  # of a group's largest value to that of the median group near it
 
 type Rounding = Callable[[Tensor], tuple[Tensor, Tensor]]  # [groups, size] -> codes, and [groups, 1] scales
 
@@ -33,8 +34,11 @@ def quantize(linear: LinearWeights, quantization: Quantization) -> LinearWeights
 
 
 def quantize_head(head: LinearWeights, quantization: Quantization) -> LinearWeights:
-    """Its error goes straight into the logits, so it keeps 8 bits."""
-    return quantize(head, "int8" if quantization == "int4" else quantization)
+    """Its error goes straight into the logits, so under int4 it has 8 bits, in the same groups."""
+    source = head.weight
+    if quantization != "int4" or isinstance(source, QuantizedWeight) or source.shape[1] % INT4_GROUP:
+        return quantize(head, "int8" if quantization == "int4" else quantization)
+    return LinearWeights(_round_in_blocks(source, INT8, INT4_GROUP, _round_to_int8), head.bias)
 
 
 def _round_in_blocks(source: Tensor, code_type: CodeType, group: int, rounding: Rounding) -> QuantizedWeight:
@@ -64,19 +68,21 @@ def _round_to_fp8(groups: Tensor) -> tuple[Tensor, Tensor]:
 def _round_to_int4(groups: Tensor) -> tuple[Tensor, Tensor]:
     """Try two grids, fit each one's scale by least squares, and keep the one with the smaller error.
 
-    A scale's sign puts the group's largest value on the side that has eight codes.
+    A scale's sign puts the group's largest value on the side that has eight codes. An unusually large
+    value stays exact instead: a fit would move it by a few percent, which costs more than the fit gains.
     """
     values = groups.T.contiguous()  # sums down the columns are several times faster than along short rows
     lowest, highest = values.amin(0), values.amax(0)
     extreme = torch.where(highest > -lowest, highest, lowest)
     extreme = extreme.masked_fill(extreme.abs() < MIN_AMAX, MIN_AMAX)
     units = values / extreme
-    best_gain, best_scale = torch.zeros_like(extreme), torch.zeros_like(extreme)
+    is_outlier = extreme.abs() > _OUTLIER_RATIO * extreme.abs().median()
+    best_gain, best_scale = torch.full_like(extreme, -torch.inf), torch.zeros_like(extreme)
     for extreme_code in _EXTREME_CODES:
         codes = (units * extreme_code).round_().clamp_(-8, 7)
-        correlation = (codes * units).sum(0)
-        scale = correlation / codes.square_().sum(0)
-        gain = scale * correlation  # how much of the sum of squares this grid explains
+        correlation, energy = (codes * units).sum(0), codes.square_().sum(0)
+        scale = torch.where(is_outlier, 1 / extreme_code, correlation / energy)
+        gain = scale * (2 * correlation - scale * energy)  # the sum of squares, less the squared error
         is_better = gain > best_gain
         best_gain, best_scale = gain.where(is_better, best_gain), scale.where(is_better, best_scale)
     scales = (best_scale * extreme).half()[:, None]

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from longreach_engine import StartupError
 from longreach_engine.kernels.interface import LinearWeights
-from longreach_engine.model.quantization import quantize
+from longreach_engine.model.quantization import quantize, quantize_head
 from support.driving import BACKENDS, EACH_BACKEND, Driver
 from support.models import FAMILIES, assert_matches_transformers, edit_config, token_ids, write_model
 from support.quantized_checkpoints import edit_tensors
@@ -57,8 +57,8 @@ def test_int4_gives_the_result_of_transformers_on_its_rounded_weights(tmp_path, 
 
     def round_matrices(tensors):
         for name in [name for name in tensors if name.endswith(("_proj.weight", "lm_head.weight"))]:
-            bits = "int8" if name == "lm_head.weight" else "int4"
-            tensors[name] = quantize(LinearWeights(tensors[name]), bits).weight.dequantize()
+            rounding = quantize_head if name == "lm_head.weight" else quantize
+            tensors[name] = rounding(LinearWeights(tensors[name]), "int4").weight.dequantize()
 
     edit_tensors(rounded, round_matrices)
     outputs = Driver.load(model, quantize="int4", **settings).run(token_ids(20), 3)
