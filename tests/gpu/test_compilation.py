@@ -60,7 +60,7 @@ CASES = [
     Case(90, "bfloat16", 256, 8, "qwen3_5_moe_text", "dynamic-ntk", "auto", "none"),
     Case(89, "bfloat16", 128, 16, "nemotron_h", "none", "auto", "none"),
     Case(89, "bfloat16", 256, 8, "gemma4_text", "dynamic-ntk", "auto", "none"),
-    Case(80, "bfloat16", 64, 8, "gpt_oss", "none", "int8", "none"),
+    Case(80, "bfloat16", 64, 8, "gpt_oss", "none", "int8", "int4"),
 ]
 PUBLISHED_HEADS = {
     "qwen3_5_moe_text": {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
@@ -89,7 +89,6 @@ def test_kernels_compile_at_start_up_only_and_fit_shared_memory(compiled, case):
     assert compiled[case]["serving"] == []
     expected = {
         "_gemv",
-        "_skinny_gemm",
         "_rms_norm",
         "_activate_and_multiply",
         "_rotate_and_store",
@@ -102,11 +101,14 @@ def test_kernels_compile_at_start_up_only_and_fit_shared_memory(compiled, case):
     if case.family in ("qwen3_5_moe_text", "nemotron_h"):
         expected |= {"_convolve", "_scan_rows", "_gated_norm", *CHUNKED_RECURRENCE}
     if case.quantization != "none":
-        expected |= {"_quantize_rows"}
+        expected |= {"_skinny_gemm", "_widen_rows"}
+    if case.quantization in ("int8", "fp8"):
+        expected.add("_quantize_rows")
     if case.quantization == "int8":
         expected.add("_rescale")
     assert {kernel["name"] for kernel in kernels} == expected
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[case.capability]
+    assert not any(kernel["lacks_wait"] for kernel in kernels)
     attention = [kernel for kernel in kernels if kernel["name"] == "_paged_attention"]
     assert all(kernel["tensor_cores"] and kernel["pipelined"] for kernel in attention)
     assert all(kernel["tensor_cores"] for kernel in kernels if kernel["name"] in CHUNKED_RECURRENCE)
@@ -138,7 +140,9 @@ class CompileOnly:
                 arguments[function.arg_names.index("sampled")].zero_()  # the tokens are used as indices
 
         triton.JITFunction.run = compile_only
-        GPUModel.of = lambda device: GPUModel(num_sms=4, is_hopper=self._target.arch == 90)
+        GPUModel.of = lambda device: GPUModel(
+            num_sms=4, is_hopper=self._target.arch == 90, has_pdl=self._target.arch == 90
+        )
 
     def start(self, capability):
         self._target, self._seen = GPUTarget("cuda", capability, 32), set()
@@ -155,6 +159,7 @@ class CompileOnly:
             {
                 "name": kernel.name,
                 "shared": kernel.metadata.shared,
+                "lacks_wait": kernel.metadata.launch_pdl and "griddepcontrol.wait" not in kernel.asm["ptx"],
                 "tensor_cores": "mma" in kernel.asm["ptx"],
                 "vector_loads": "ld.global.v4" in kernel.asm["ptx"],
                 "pipelined": bool(re.search(r"memdesc<[2-9]x\d+x\d+x", kernel.asm["ttgir"])),
