@@ -46,7 +46,7 @@ from longreach_engine.execution.runner import build_batch
 from longreach_engine.kernels.interface import LinearWeights
 from longreach_engine.kernels.quantized_weight import as_floats
 from longreach_engine.messages import Request
-from longreach_engine.model.quantization import quantize
+from longreach_engine.model.quantization import quantize, quantize_head
 from longreach_engine.model.weights import Weights
 from longreach_engine.plan import Chunk
 from longreach_engine.startup.core import build_core
@@ -222,8 +222,8 @@ def free_gpu_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def round_rows(rows: torch.Tensor, quantization: Quantization) -> torch.Tensor:
-    rounded = quantize(LinearWeights(rows.flatten(0, -2)), quantization)
+def round_rows(rows: torch.Tensor, quantization: Quantization, is_head: bool = False) -> torch.Tensor:
+    rounded = (quantize_head if is_head else quantize)(LinearWeights(rows.flatten(0, -2)), quantization)
     return as_floats(rounded.weight).to(rows.dtype).view_as(rows)
 
 
@@ -238,10 +238,7 @@ def transformers_logprobs(
     oracle.load_state_dict(model.state_dict())
     for module in oracle.modules():
         if quantization != "none" and isinstance(module, torch.nn.Linear):
-            own: Quantization = (
-                "int8" if quantization == "int4" and module is oracle.lm_head else quantization
-            )
-            module.weight.copy_(round_rows(module.weight, own))
+            module.weight.copy_(round_rows(module.weight, quantization, module is oracle.lm_head))
             if quantization != "int4":
                 module.register_forward_pre_hook(lambda _, inputs: round_rows(inputs[0], quantization))
     tokens = torch.tensor([prompt + [each.token for each in outputs[:-1]]], device=DEVICE)
