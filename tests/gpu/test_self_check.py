@@ -189,7 +189,7 @@ def test_a_quantized_checkpoint_has_the_quantized_kernels_checked(folder, monkey
     wrap(monkeypatch, device_matrix, "_coding", lambda coding: (coding[0], coding[1] // 2))
     model = replace(read_model_config(folder), quantization=QuantizationScheme("gptq", frozenset({4})))
     with pytest.raises(StartupError, match="Logprobs differ"):
-        Comparison(config_for(folder), folder, tiny_config(model, model.shape)).check(ALL_FAST_PATHS)
+        choose_fast_paths(config_for(folder), folder, model, model.shape, SINGLE_RANK)
 
 
 def test_a_wrong_sampler_is_noticed(folder, monkeypatch):

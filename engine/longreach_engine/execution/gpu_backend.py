@@ -83,8 +83,7 @@ class GPUBackend:
         kv_bytes = runner.kv_cache.pages.size * pages_for(self.max_step_tokens)
         # torch's allocator frees nothing until it is told to, so what it holds now is the peak.
         peak = torch.cuda.memory_reserved() - reserved_before - kv_bytes
-        if isinstance(runner.kv_cache, TritonKVCache) and runner.kv_cache.pages.scales is not None:
-            peak += MAX_DEQUANTIZED_PAGES * sum(each.nbytes for each in runner.kv_cache.first_pages(1))
+        peak += self._dequantized_run_bytes(runner.kv_cache)
         del runner
         gc.collect()
         torch.cuda.empty_cache()
@@ -142,6 +141,14 @@ class GPUBackend:
         if kv_cache.pages.scales is None:
             return libraries
         return [replace(library, max_run_pages=MAX_DEQUANTIZED_PAGES) for library in libraries]
+
+    def _dequantized_run_bytes(self, kv_cache: GPUKVCache) -> int:
+        """The largest copy of int8 KV that a library is given. The profiling run is too short to make one."""
+        if not (isinstance(kv_cache, TritonKVCache) and self.usable_libraries(kv_cache)):
+            return 0
+        if kv_cache.pages.scales is None:
+            return 0
+        return MAX_DEQUANTIZED_PAGES * sum(each.nbytes for each in kv_cache.first_pages(1))
 
     def _worst_case_chunk(self, request_id: int, tokens: int) -> Chunk:
         """A sequence's first chunk, with the sampling parameters that take the most memory."""

@@ -76,10 +76,14 @@ class ActOrderKernels(Generic[Activations]):
         self, parts: list[LinearWeights], norm: NormWeights | None, build: Callable[..., Callable[..., Any]]
     ) -> Callable[..., Activations]:
         """Projections of one input have one order, since the quantizer sorts by that input's size."""
-        order, *others = [_order(part.weight) for part in parts]
+        order, *others = [_order(part.weight) for part in parts if part.format] or [None]
         if order is None or not all(each is not None and torch.equal(each, order) for each in others):
             return build([replace(part, weight=_in_order(part.weight)) for part in parts], norm)
-        op, gather = build([*map(_sorted, parts)], norm and _reorder(norm, order)), self.backend.gather(order)
+        parts = [
+            _sorted(part) if part.format else replace(part, weight=as_floats(part.weight)[:, order])
+            for part in parts
+        ]
+        op, gather = build(parts, norm and _reorder(norm, order)), self.backend.gather(order)
         return lambda x, *residual: op(gather(x), *residual)
 
 

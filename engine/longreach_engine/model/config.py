@@ -17,6 +17,7 @@ class QuantizationScheme:
     bits: frozenset[float]  # the widths that codes can have
     group_sizes: frozenset[int] = frozenset()  # and the sides of a group or block that shares a scale
     act_order: bool = False  # whether a group's inputs are scattered
+    asymmetric: bool = False  # whether every matrix must have zero points
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from longreach_engine.kernels.interface import MIN_AMAX, LinearWeights
 from longreach_engine.kernels.quantized_weight import FP8, INT4, INT8, CodeType, GroupValues, QuantizedWeight
 
 _BLOCK_ELEMENTS = 1 << 17  # rounded at a time, so that their float32 copies stay in the CPU's cache
+_GPU_BLOCK_ELEMENTS = 1 << 24  # there, launches cost more
 _MIN_GROUP = 16  # at 4 bits and a scale, smaller groups would save too little
 _EXTREME_CODES = (-7.0, -8.0)  # the places that are tried for a group's largest value; more gain little
 _OUTLIER_RATIO = 1.3  # of a group's largest value to that of the median group near it
@@ -43,7 +44,7 @@ def quantize_head(head: LinearWeights, quantization: Quantization) -> LinearWeig
 
 def _round_in_blocks(source: Tensor, code_type: CodeType, group: int, rounding: Rounding) -> QuantizedWeight:
     codes, scales = source.new_empty(source.shape, dtype=torch.uint8), []
-    block_rows = max(_BLOCK_ELEMENTS // source.shape[1], 1)
+    block_rows = max((_GPU_BLOCK_ELEMENTS if source.is_cuda else _BLOCK_ELEMENTS) // source.shape[1], 1)
     for exact, target in zip(source.split(block_rows), codes.split(block_rows), strict=True):
         block_codes, block_scales = rounding(exact.float().reshape(-1, group))
         target.view(-1, group).copy_(block_codes)

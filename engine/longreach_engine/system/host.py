@@ -57,12 +57,6 @@ def usable_cores(root: Path = Path("/")) -> int:
     return cores
 
 
-def return_freed_memory() -> None:
-    """Give the system what malloc has kept, such as the temporaries of loading a model."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
 def shorten_openmp_spinning() -> None:
     """Unless the user has chosen otherwise. It takes effect only if torch is not yet imported.
 

@@ -2,7 +2,7 @@
 
 A decode is hundreds of kernels of a few microseconds each, so the gaps between them matter. A kernel that is
 launched with `launch_pdl` may read only weights until it calls `wait_for_inputs`, and every one of its
-programs must make that call. Without `launch_pdl` the call does nothing.
+programs must make that call. Without `launch_pdl` it has nothing to wait for.
 """
 
 import triton

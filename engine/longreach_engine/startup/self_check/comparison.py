@@ -15,7 +15,7 @@ from typing import NamedTuple, cast
 
 import torch
 
-from longreach_engine.config import DType, EngineConfig, ModelShape, Quantization, pages_for
+from longreach_engine.config import DType, EngineConfig, ModelShape, pages_for
 from longreach_engine.core import EngineCore
 from longreach_engine.errors import StartupError
 from longreach_engine.execution.backend import Backend
@@ -24,7 +24,7 @@ from longreach_engine.layout import kv_layout
 from longreach_engine.memory_path import AnyPath
 from longreach_engine.messages import MAX_LOGPROBS, Logprobs, Sampling
 from longreach_engine.model.config import ModelConfig
-from longreach_engine.startup.backend import choose_backend, has_fp8, reference_backend
+from longreach_engine.startup.backend import choose_backend, reference_backend
 from longreach_engine.startup.core import build_core
 from longreach_engine.startup.model import LoadedModel, build_model
 from longreach_engine.startup.self_check.tiny_model import RandomWeights
@@ -53,7 +53,6 @@ class Comparison:
         self._config = replace(
             config,
             adapter=None,
-            quantize=_stand_in_format(config, model),
             speculation="none",
             context_parallel=1,
             tensor_parallel=1,
@@ -94,7 +93,7 @@ class Comparison:
         return Disagreement(error_of(on_device.values()), allowed)
 
     def _quantizes_activations(self, paths: FastPaths) -> bool:
-        return paths.native_8bit and self._config.quantize != "none"
+        return paths.native_8bit and self._config.quantize in ("int8", "fp8")
 
     def _reference(self, contexts: list[Tokens], config: EngineConfig) -> list[Logprobs]:
         """The logprobs after each context. The prefix cache keeps this to one pass over the text."""
@@ -110,15 +109,6 @@ class Comparison:
         model = build_model(config, SINGLE_RANK, self._folder, lambda *_: weights, self._model, make_backend)
         core = replace(build_core(config, model), runner=model.runner)  # with no isolation to hide an error
         return core, model
-
-
-def _stand_in_format(config: EngineConfig, model: ModelConfig) -> Quantization:
-    """A quantized checkpoint's weights are not here yet, so the tiny model takes our nearest format."""
-    if not model.quantization:
-        return config.quantize
-    if min(model.quantization.bits) < 8:
-        return "int4"
-    return "fp8" if has_fp8(config) else "int8"
 
 
 def _distance(first: Logprobs, second: Logprobs) -> float:

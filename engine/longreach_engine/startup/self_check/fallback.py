@@ -9,11 +9,12 @@ from functools import partial
 
 import torch
 
-from longreach_engine.config import EngineConfig, ModelShape
+from longreach_engine.config import EngineConfig, ModelShape, Quantization
 from longreach_engine.errors import StartupError
 from longreach_engine.execution.fast_paths import ALL_FAST_PATHS, FastPaths
 from longreach_engine.memory_path import AnyPath
 from longreach_engine.model.config import ModelConfig
+from longreach_engine.startup.backend import has_fp8
 from longreach_engine.startup.failures import describe
 from longreach_engine.startup.self_check.captured_all_reduce import CapturedAllReduce
 from longreach_engine.startup.self_check.comparison import Comparison
@@ -28,10 +29,17 @@ def choose_fast_paths(
 ) -> FastPaths:
     """The fast paths that pass on every rank. Each rank checks its own GPU, on its `shape`."""
     logger.info("Checking the GPU on a tiny model. The first start compiles the kernels.")
-    comparison = Comparison(config, folder, tiny_config(model, shape))
+    tiny = tiny_config(model, shape)
+    comparisons = [
+        Comparison(replace(config, quantize=each), folder, tiny) for each in _formats(config, model)
+    ]
+
+    def compare(paths: FastPaths) -> None:
+        for comparison in comparisons:
+            comparison.check(paths)
 
     def problem_with(paths: FastPaths) -> str | None:
-        checks: list[Callable[[], None]] = [partial(comparison.check, paths)]
+        checks: list[Callable[[], None]] = [partial(compare, paths)]
         captures_all_reduces = config.tensor_parallel > 1 and config.context_parallel == 1
         if captures_all_reduces and paths.graphs and paths.tensor_parallel_graphs:
             all_reduce = CapturedAllReduce(parallel.tp_group)
@@ -47,7 +55,7 @@ def choose_fast_paths(
         return ALL_FAST_PATHS
     names = [field.name for field in fields(FastPaths)]
     chosen = FastPaths(**dict.fromkeys(names, False))
-    if problem := _problem_in(partial(comparison.check, chosen)):  # the heartbeat then stops the other ranks
+    if problem := _problem_in(partial(compare, chosen)):  # the heartbeat then stops the other ranks
         raise _refusal(problem)
     for name in names:
         candidate = replace(chosen, **{name: True})
@@ -56,6 +64,16 @@ def choose_fast_paths(
         else:
             chosen = candidate
     return chosen
+
+
+def _formats(config: EngineConfig, model: ModelConfig) -> list[Quantization]:
+    """A quantized checkpoint's weights are not here yet, so the tiny model takes our nearest formats."""
+    formats, widths = {config.quantize}, model.quantization.bits if model.quantization else frozenset()
+    if 8 in widths:
+        formats |= {"int8", "fp8"} if has_fp8(config) else {"int8"}
+    if any(bits < 16 and bits != 8 for bits in widths):
+        formats.add("int4")
+    return sorted(formats - {"none"} or formats)
 
 
 def _problem_in(check: Callable[[], None]) -> str | None:

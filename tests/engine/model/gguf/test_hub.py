@@ -54,3 +54,10 @@ def test_a_choice_that_is_absent_or_ambiguous_gets_the_list(hub):
     with pytest.raises(StartupError, match=r"several files.*: Other-F16.gguf, Tiny-F16.gguf"):
         open_checkpoint("owner/model:F16")
     assert not hub.fetched
+
+
+@pytest.mark.parametrize(("quant", "name"), [("Q6_K", "Tiny-imatrix-Q6_K"), ("FP16", "tiny-fp16")])
+def test_other_ways_of_naming_a_file_are_found(hub, quant, name):
+    (hub.repository / f"{name}.gguf").write_bytes((hub.repository / "Tiny-Q4_K.gguf").read_bytes() + b"!")
+    open_checkpoint(f"owner/model:{quant}")
+    assert hub.fetched == [f"{name}.gguf"]

@@ -74,6 +74,8 @@ def fill(value):
         ("gptq-4bit", "scales", fill(torch.nan), "holds nan"),
         ("gptq-4bit", "g_idx", fill(3), "does not fit"),
         ("gptq-4bit", "g_idx", lambda tensor: tensor.flip(0), "does not fit"),
+        ("gptq-4bit", "g_idx", lambda tensor: tensor.clamp(min=1), "does not fit"),
+        ("gptq-act-order", "g_idx", fill(0), "does not fit"),
         ("awq", "qweight", None, "lacks the qweight"),
         ("awq", "scales", torch.Tensor.flatten, "does not fit"),
         ("compressed-w4a16", "weight_scale", lambda tensor: tensor[:, :2], "does not fit"),
@@ -103,6 +105,19 @@ def test_a_file_whose_copy_was_cut_short_gets_one_line(tmp_path, sample, preallo
     content = path.read_bytes()
     path.write_bytes(content[: len(content) // 2].ljust(len(content) * preallocated, b"\0"))
     assert str(path) in (line := refusal(path.parent)) and "again" in line
+
+
+def test_an_asymmetric_checkpoint_with_no_zero_points_is_refused(tmp_path):
+    settings = compressed(symmetric=False, group_size=32)
+    edit_config(folder := copy_sample("compressed-w8a8", tmp_path), quantization_config=settings)
+    assert "lacks the zero_point" in refusal(folder)
+
+
+def test_a_g_idx_of_zeros_stands_for_groups_in_order(tmp_path):
+    folder = copy_sample("gptq-4bit", tmp_path)
+    edit_tensors(folder, lambda tensors: tensors[f"{DOWN}.g_idx"].zero_())
+    ours, expected = (Driver.load(each).run([5, 6, 7], 2) for each in (folder, SAMPLES / "gptq-4bit"))
+    assert ours == expected
 
 
 def test_a_config_with_another_group_size_than_the_files_is_refused(tmp_path):

@@ -8,8 +8,9 @@ from longreach_engine.errors import StartupError
 from longreach_engine.model.checkpoint import hub
 from longreach_engine.model.checkpoint.gguf.file import SPLIT_SUFFIX, part_names
 
-_COMPANIONS = re.compile(r"mmproj|imatrix|^mtp-", re.IGNORECASE)  # these lie beside a model's own files
-_QUANT = re.compile(r"(?<![^-._/])((UD-)?([IT]?Q\d|B?F16|F32|[MN][XV]FP4)\w*)\.gguf$", re.IGNORECASE)
+_COMPANIONS = re.compile(r"mmproj|^mtp-", re.IGNORECASE)  # these lie beside a model's own files
+_MENTIONS_QUANT = re.compile(r"[-._][IT]?Q\d", re.IGNORECASE)
+_QUANT = re.compile(r"(?<![^-._/])((UD-)?([IT]?Q\d|B?FP?16|FP?32|[MN][XV]FP4)\w*)\.gguf$", re.IGNORECASE)
 
 
 def is_gguf(model: str) -> bool:
@@ -42,8 +43,13 @@ def _models_in(folder: Path) -> list[str]:
 
 def _models(names: Collection[str]) -> list[str]:
     """The first part of each model."""
-    own = (name for name in names if not _COMPANIONS.search(PurePosixPath(name).name))
+    own = (name for name in names if not _is_companion(PurePosixPath(name).name))
     return sorted({part_names(name)[0] for name in own if name.endswith(".gguf")})
+
+
+def _is_companion(name: str) -> bool:
+    """A model that was quantized with an importance matrix may say so in its name, beside its label."""
+    return bool(_COMPANIONS.search(name)) or ("imatrix" in name.lower() and not _MENTIONS_QUANT.search(name))
 
 
 def _label(name: str) -> str:

@@ -68,11 +68,13 @@ class Parts:
 
     def group_ids(self, role: str, inputs: int, groups: int) -> Tensor:
         """Each input's group, of the `groups` that the tensor in `role` has."""
-        if "g_idx" in self and (ids := self.read("g_idx", inputs).long()).max() >= 0:  # -1: never filled in
-            if ids.min() < 0 or ids.max() >= groups or (_is_scattered(ids) and not self.scheme.act_order):
-                raise self.mismatch("g_idx")
-            return ids
-        return torch.arange(inputs) // self.group_size(role, inputs, groups)
+        ids = self.read("g_idx", inputs).long() if "g_idx" in self else None
+        # Some writers never fill it in, and leave -1 or, without act-order, 0.
+        if ids is None or ids.max() < 0 or not (ids.any() or self.scheme.act_order):
+            return torch.arange(inputs) // self.group_size(role, inputs, groups)
+        if ids.unique().tolist() != list(range(groups)) or (_is_scattered(ids) and not self.scheme.act_order):
+            raise self.mismatch("g_idx")
+        return ids
 
     def _is_stacked(self, role: str) -> bool:
         return self.expert is not None and bool(self[role].shape)

@@ -45,7 +45,8 @@ def read_scaled(parts: Parts) -> QuantizedWeight:
         scales.append((factor if role == "scale_2" else 1 / factor).reshape(1, 1).repeat(outputs, 1))
     if code_type == FP4 and grid.dtype == torch.float8_e4m3fn and len(scales) == 1:
         raise parts.lacks("global_scale")
-    zero_points = _read_zero_points(parts, code_type, grid)[rows] if "zero_point" in parts else None
+    has_zero_points = "zero_point" in parts or parts.scheme.asymmetric
+    zero_points = _read_zero_points(parts, code_type, grid)[rows] if has_zero_points else None
     return assemble(codes, code_type, parts.group_ids("scale", inputs, grid.shape[1]), scales, zero_points)
 
 

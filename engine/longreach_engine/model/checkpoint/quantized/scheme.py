@@ -106,7 +106,7 @@ def _compressed_tensors(settings: _Settings) -> QuantizationScheme:
     """Its own package does not serve here: it no longer takes the `actorder` of published checkpoints."""
     settings.require_off("transform_config", "moe_sparsity_config")
     settings.inner("sparsity_config").choice("format", ["dense"], "dense")
-    bits, sizes, reordered = set(), frozenset[int](), False
+    bits, sizes, reordered, symmetries = set(), frozenset[int](), False, set()
     for group in settings.each("config_groups"):
         if not (weights := group.inner("weights")).values:
             continue
@@ -117,8 +117,11 @@ def _compressed_tensors(settings: _Settings) -> QuantizationScheme:
         weights.require_off("sub_block_structure")
         sizes |= weights.sizes("group_size", "block_structure")
         reordered |= weights.values.get("actorder") in (True, "group", "dynamic")
+        symmetries.add(weights.choice("symmetric", [True, False], True))
     # With no bits, only activations or KV were calibrated, and their scales are all that the files add.
-    return QuantizationScheme(settings.method, frozenset(bits or [16]), sizes, act_order=reordered)
+    return QuantizationScheme(
+        settings.method, frozenset(bits or [16]), sizes, reordered, symmetries == {False}
+    )
 
 
 def _packed_integers(
