@@ -22,6 +22,7 @@ from longreach_engine.kernels.interface import Activation, NormWeights
 
 ROW_TILES = (16, 32, 64)  # each is a variant of the kernel
 MAX_ROWS = ROW_TILES[-1]  # with more, arithmetic is the limit
+_GEMV_ROW_BYTES = 2048  # 16 for each thread of four warps
 
 
 class _Layer(NamedTuple):
@@ -142,7 +143,7 @@ class SkinnyGEMM:
 
     def gemm(self, x: Tensor, residual: Tensor | None) -> Tensor:
         tile_m = next(size for size in ROW_TILES if size >= len(x))
-        out, tile = self._out(x, residual), _gemm_tile(self._layer.matrix, tile_m, x.itemsize)
+        out, tile = self._out(x, residual), _gemm_tile(tile_m, x.itemsize)
         _skinny_gemm[(triton.cdiv(self._weight_rows, tile.weight_rows),)](
             x, len(x), self._layer, self._activation, out, residual is not None,
             tile_m, tile.weight_rows, tile.inputs,
@@ -155,8 +156,13 @@ class SkinnyGEMM:
 
 
 def _gemv_tile(matrix: DeviceMatrix) -> _Tile:
-    return _Tile(4, min(triton.next_power_of_2(matrix.inputs.value), 2048 // matrix.data.itemsize), 4)
+    """A few rows, so that thousands of programs have loads in flight. The interpreter runs them in turn."""
+    weight_rows = 32 if triton.knobs.runtime.interpret else 4
+    inputs = min(triton.next_power_of_2(matrix.inputs.value), _GEMV_ROW_BYTES // matrix.data.itemsize)
+    return _Tile(weight_rows, inputs, num_warps=4)
 
 
-def _gemm_tile(matrix: DeviceMatrix, tile_m: int, dtype_size: int) -> _Tile:
-    return _Tile(32, 512 // dtype_size // (2 if tile_m > 16 else 1), 4, 4)
+def _gemm_tile(tile_m: int, dtype_size: int) -> _Tile:
+    """Small enough that a layer with few outputs occupies every SM, and fits Ampere's shared memory."""
+    row_bytes = 512 if tile_m == ROW_TILES[0] else 256
+    return _Tile(32, row_bytes // dtype_size, num_warps=4, num_stages=4)
