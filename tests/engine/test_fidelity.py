@@ -21,6 +21,7 @@ def test_each_step_equals_a_fresh_pass_at_its_tier(tiny, length):
 
 
 @pytest.mark.parametrize("chunk", [7, WINDOW // 4, 2048])
+@pytest.mark.slow
 def test_a_batch_that_mixes_tiers_matches_at_any_chunk_size(tiny, chunk):
     prompts = [token_ids(length, seed=length) for length in LENGTHS]
     replies = Driver.load(tiny, max_step_tokens=chunk).run_together(prompts, 24)
@@ -55,6 +56,7 @@ def test_generated_tokens_are_reused(tiny):
     assert_matches_transformers(tiny, follow_up, outputs)
 
 
+@pytest.mark.slow
 def test_preempted_sequences_match_and_count_no_hits(tiny):
     driver = Driver.load(tiny, max_context=None, kv_memory=6 * PAGE_BYTES)
     prompts = [token_ids(60 + seed, seed) for seed in range(4)]

@@ -61,6 +61,7 @@ def last_event(reply):
 
 
 @pytest.mark.parametrize("path", APIS)
+@pytest.mark.slow
 def test_a_stream_that_outlasts_the_drain_ends_with_its_apis_error(tmp_path, monkeypatch, path):
     monkeypatch.setattr(http_server, "_DRAIN_SECONDS", 0)
     model, (body, keys) = write_template(write_model(tmp_path), TEMPLATES["hermes"]), APIS[path]

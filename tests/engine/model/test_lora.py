@@ -34,6 +34,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_served_adapter_matches_peft(tmp_path, options, tied):
     model = write_model(tmp_path / "model", tie_word_embeddings=tied)
     adapted = write_adapter(model, tmp_path / "adapter", **options)

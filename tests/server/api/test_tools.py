@@ -68,6 +68,7 @@ def test_stop_strings_apply_to_the_answer_alone(scripted):
 
 @pytest.mark.parametrize("template", TEMPLATES)
 @pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.slow
 def test_a_call_in_the_models_own_form_is_returned_and_then_found_in_the_cache(scripted, template, choice):
     chat = Chat(scripted("", template).service.engine.info.folder)
     call = ToolCall("call00001", "weather", json.loads(CALLS[0][1]))
