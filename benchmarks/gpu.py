@@ -16,181 +16,53 @@ import sys
 import tempfile
 import time
 import traceback
-from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from copy import deepcopy
-from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
 from os import environ, pathsep
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "engine"))  # so that it runs with nothing installed
+# So that it runs with nothing installed, and from any folder.
+sys.path.insert(0, str(Path(__file__).parents[1] / "engine"))
+sys.path.insert(0, str(Path(__file__).parent))
 
 import torch
 from transformers import (
-    AutoModelForCausalLM,
-    LlamaConfig,
-    PreTrainedConfig,
     PreTrainedModel,
     Qwen3_5MoeTextConfig,
 )
 from transformers.core_model_loading import revert_weight_conversion
 
 import longreach_engine
-from longreach_engine import EngineConfig, Output, Sampling
-from longreach_engine.config import Quantization, pages_for
-from longreach_engine.execution.runner import build_batch
-from longreach_engine.kernels.interface import LinearWeights
-from longreach_engine.kernels.quantized_weight import as_floats
-from longreach_engine.messages import Request
-from longreach_engine.model.quantization import quantize, quantize_head
-from longreach_engine.model.weights import Weights
-from longreach_engine.plan import Chunk
-from longreach_engine.startup.core import build_core
-from longreach_engine.startup.model import build_model
-from longreach_engine.system.process_groups import SINGLE_RANK
+from gpu_accuracy import (
+    CHECK_WINDOW,
+    check_accuracy,
+    check_reply,
+)
+from gpu_driver import (
+    DEVICE,
+    DTYPE,
+    HYBRID_SHAPE,
+    LAYERS,
+    ON_DEVICE,
+    STEPS,
+    TOY,
+    Engine,
+    K,
+    Run,
+    instantiate,
+    mean_seconds,
+    questions_on,
+    random_model,
+    random_prompt,
+)
+from longreach_engine import EngineConfig, Sampling
+from longreach_engine.config import Quantization
 
 ENGINE_FOLDER = str(Path(longreach_engine.__file__).parents[1])
 TOTAL_SECONDS = 450  # which leaves half a minute for this process's own imports
 ROW_FAILED = 3  # an exit status, which a crash does not give
-TOY = "--toy" in sys.argv
-DEVICE, DTYPE = ("cpu", "float16") if TOY else ("cuda", "bfloat16")
-K = 1 if TOY else 1024  # tokens in a "K"
-STEPS = 4 if TOY else 128  # decode steps in a measurement
-ROPE_THETA = 5e5
-SIZE_NAMES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
-SHAPE = dict(zip(SIZE_NAMES, (64, 64, 2, 1, 300) if TOY else (4096, 14336, 32, 8, 128256), strict=True))
-TOY_HYBRID_SHAPE = {"hidden_size": 64, "vocab_size": 300, "num_experts": 8, "moe_intermediate_size": 32}
-TOY_HYBRID_SHAPE |= {"num_attention_heads": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 1}
-HYBRID_SHAPE = TOY_HYBRID_SHAPE | {"shared_expert_intermediate_size": 32} if TOY else {}
-LAYERS = 2 if TOY else 32
-ON_DEVICE = {"device": DEVICE, "dtype": DTYPE, "kernels": "triton"}
-CHECK_WINDOW, CHECK_LIMIT = 6 * K + 64, 12 * K + 64 + STEPS  # 64 more, so that a toy reaches the W8A8 GEMMs
-
-
-@dataclass
-class InMemoryWeights(Weights):
-    """Gives up each tensor as it is taken, so that the GPU never holds two whole copies of the model."""
-
-    tensors: dict[str, torch.Tensor]
-
-    def __contains__(self, name: str) -> bool:
-        return name in self.tensors
-
-    def take(self, name: str, *shape: int) -> torch.Tensor:
-        return self.tensors.pop(name).view(shape)
-
-    def check_all_taken(self) -> None:
-        assert not self.tensors
-
-    def digest(self) -> str:
-        return "random"
-
-
-class Run(NamedTuple):
-    replies: list[list[Output]]
-    ttft: float  # seconds until the first token of any reply
-    seconds: float  # and until the last
-
-    @property
-    def decode_speed(self) -> float:
-        """Tokens a second after the first, for a single request."""
-        return (len(self.replies[0]) - 1) / (self.seconds - self.ttft)
-
-
-class Engine:
-    """An engine's core, stepped in this process. It takes the weights out of `tensors`."""
-
-    def __init__(self, config: PreTrainedConfig, tensors: dict[str, torch.Tensor], **settings: Any) -> None:
-        weights = InMemoryWeights(tensors)
-        with tempfile.TemporaryDirectory() as folder:
-            config.save_pretrained(folder)
-            engine_config = EngineConfig(folder, **ON_DEVICE, **settings)
-            self.core = build_core(
-                engine_config, build_model(engine_config, SINGLE_RANK, Path(folder), lambda *_: weights)
-            )
-        self._ids = count()
-
-    def run(
-        self, prompts: list[list[int]], tokens: int, penalize_first: bool = False, **sampling: int
-    ) -> Run:
-        started, ttft, scheduler = time.perf_counter(), 0.0, self.core.scheduler
-        replies: dict[int, list[Output]] = {next(self._ids): [] for _ in prompts}
-        for index, (request, prompt) in enumerate(zip(replies, prompts, strict=True)):
-            penalty = 1.2 if penalize_first and index == 0 else 1
-            params = Sampling(tokens, seed=request, ignore_eos=True, repetition_penalty=penalty, **sampling)
-            scheduler.add(Request(request, array("i", prompt), params))
-        try:
-            while not scheduler.idle:
-                report = self.core.step()
-                if report.failures:
-                    raise report.failures[0].error
-                for output in report.outputs:
-                    ttft = ttft or time.perf_counter() - started
-                    replies[output.request_id].append(output)
-        finally:
-            for request in replies:
-                scheduler.remove(request)
-        return Run(list(replies.values()), ttft, time.perf_counter() - started)
-
-    def throughput(self, prompts: list[list[int]], tokens: int, penalize_first: bool = False) -> str:
-        return f"{len(prompts) * tokens / self.run(prompts, tokens, penalize_first).seconds:,.0f} tok/s"
-
-    def host_cache_bandwidths(self) -> tuple[float, float]:
-        """The bytes a second at which pages go to host memory, and come back."""
-        storage, padding_page = self.core.runner.kv_cache.pages, self.core.info.pages
-        pages = range(min(2 * STEPS, padding_page))
-        save_seconds = mean_seconds(lambda: [storage.read(page) for page in pages], repeats=2)
-        saved = [storage.read(page) for page in pages]
-        restore_seconds = mean_seconds(lambda: [storage.write(padding_page, data) for data in saved])
-        if bytes(storage.read(padding_page)) != bytes(saved[-1]):
-            raise RuntimeError("A page changed on its way through host memory.")
-        return len(pages) * storage.size / save_seconds, len(pages) * storage.size / restore_seconds
-
-    def decode_attention_bandwidth(self, context_len: int) -> float:
-        """The bytes of KV that one decode's attention reads in a second."""
-        runner = self.core.runner.inner
-        kv_cache, shape = runner.kv_cache, runner.kv_cache.shape
-        pages = array("i", range(pages_for(context_len)))
-        decode = replace(Chunk.dummy(1), start=context_len - 1, pages=pages)
-        context = kv_cache.bind(build_batch([decode], runner.rotary_embedding))
-        qkv = kv_cache.pages.kv.new_empty(1, (shape.heads + 2 * shape.kv_heads) * shape.head_size).normal_()
-        seconds = mean_seconds(
-            lambda: [context.attend(layer, qkv) for layer in range(shape.layers)], repeats=10
-        )
-        return shape.kv_per_token * context_len * qkv.itemsize / seconds
-
-
-def random_prompt(length: int) -> list[int]:
-    return random.choices(range(SHAPE["vocab_size"]), k=length)
-
-
-def mean_seconds(work: Callable[[], object], repeats: int = 1) -> float:
-    """With several repeats, a warm-up call comes first."""
-    wait = torch.get_device_module(DEVICE).synchronize
-    if repeats > 1:
-        work()
-    wait()
-    started = time.perf_counter()
-    for _ in range(repeats):
-        work()
-    wait()
-    return (time.perf_counter() - started) / repeats
-
-
-def random_model(layers: int, window: int, ranks: int = 1) -> PreTrainedModel:
-    config = LlamaConfig(**SHAPE, num_hidden_layers=layers, max_position_embeddings=window, eos_token_id=None)
-    config.num_key_value_heads = max(config.num_key_value_heads, ranks)  # the toy has only one
-    config.rope_parameters["rope_theta"] = ROPE_THETA
-    return instantiate(config)
-
-
-def instantiate(config: PreTrainedConfig, dtype: str = DTYPE) -> PreTrainedModel:
-    with torch.device(DEVICE):
-        return AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).eval()
 
 
 def measure_peaks() -> tuple[float, float]:
@@ -220,63 +92,6 @@ def time_transformers(model: PreTrainedModel, context_len: int) -> tuple[float, 
 def free_gpu_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
-
-
-def round_rows(rows: torch.Tensor, quantization: Quantization, is_head: bool = False) -> torch.Tensor:
-    rounded = (quantize_head if is_head else quantize)(LinearWeights(rows.flatten(0, -2)), quantization)
-    return as_floats(rounded.weight).to(rows.dtype).view_as(rows)
-
-
-def transformers_logprobs(
-    model: PreTrainedModel, prompt: list[int], outputs: list[Output], dtype: str, quantization: Quantization
-) -> torch.Tensor:
-    """[tokens of the reply, vocabulary]. Quantization rounds weights, and at 8 bits their inputs too."""
-    config = deepcopy(model.config)
-    ntk_exponent = config.head_dim / (config.head_dim - 2)
-    config.rope_parameters["rope_theta"] *= outputs[0].rope_scale ** ntk_exponent
-    oracle = instantiate(config, dtype)
-    oracle.load_state_dict(model.state_dict())
-    for module in oracle.modules():
-        if quantization != "none" and isinstance(module, torch.nn.Linear):
-            module.weight.copy_(round_rows(module.weight, quantization, module is oracle.lm_head))
-            if quantization != "int4":
-                module.register_forward_pre_hook(lambda _, inputs: round_rows(inputs[0], quantization))
-    tokens = torch.tensor([prompt + [each.token for each in outputs[:-1]]], device=DEVICE)
-    return oracle(tokens, logits_to_keep=len(outputs)).logits[0].float().log_softmax(1)
-
-
-@torch.inference_mode()
-def check_reply(
-    model: PreTrainedModel, prompt: list[int], outputs: list[Output], quantization: Quantization = "none"
-) -> float:
-    """Our logprobs must be about as near float32's as transformers' are. Returns the ratio of the errors."""
-    top = torch.tensor([each.logprobs.top for each in outputs], device=DEVICE)
-    exact, rounded = (
-        transformers_logprobs(model, prompt, outputs, *precision).gather(1, top[..., 0].long())
-        for precision in (("float32", "none"), (DTYPE, quantization))
-    )
-    ours, theirs = ((result - exact).abs().mean().item() for result in (top[..., 1], rounded))
-    if not ours <= 1.25 * theirs:
-        raise RuntimeError(
-            f"At {len(prompt):,} tokens the mean logprob error is {ours:.2e}, and transformers' {theirs:.2e}."
-        )
-    return ours / theirs
-
-
-def check_accuracy(quantization: Quantization, kv_dtype: str) -> float:
-    """Inside and past the window, and then on short turns that share a cached prefix, one with a penalty."""
-    model, document = random_model(layers=2, window=CHECK_WINDOW), random_prompt(8 * K + 64)
-    settings = {"max_context": CHECK_LIMIT, "kv_memory": 2**30, "kv_dtype": kv_dtype}
-    engine = Engine(model.config, model.state_dict(), quantize=quantization, **settings)
-    prompts, questions = [random_prompt(K), document], questions_on(document, 3)
-    replies = engine.run(prompts, STEPS, logprobs=20).replies
-    replies += engine.run(questions, STEPS, penalize_first=True, logprobs=20).replies
-    checked = zip(prompts + questions, replies, strict=True)
-    return max(check_reply(model, prompt, outputs, quantization) for prompt, outputs in checked)
-
-
-def questions_on(document: list[int], questions: int) -> list[list[int]]:
-    return [document + random_prompt(STEPS // 4) for _ in range(questions)]
 
 
 class Table:
